@@ -1,0 +1,1 @@
+"""The machinery under every transformation: stages, the lift to pytrees, and chains."""

@@ -1,0 +1,139 @@
+"""One update on its way down a chain."""
+
+import contextlib
+from collections.abc import Container, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gradtx._core.checks import InputError
+from gradtx._core.leaves import unbox
+from gradtx._core.lifting import Context, Kernel, Route, Signal, run_rules
+from gradtx._core.plan import Plan
+from gradtx._core.stage import ChainState, Stage, key_of, tick
+
+
+class _Job(NamedTuple):
+    kernel: Kernel
+    context: Context
+    members: frozenset[int]
+    columns: dict[str, list[Any]]
+    target: dict[str, Any]
+
+
+class Flow:
+    """The signal of every leaf, and the rules that are waiting to act on it.
+
+    Rules wait until some stage needs to see all leaves, so that each leaf takes them in one go.
+    """
+
+    def __init__(
+        self, plan: Plan, signals: dict[int, Signal], has_params: bool, extra: dict[str, Any]
+    ) -> None:
+        self.plan = plan
+        self.signals = signals
+        self.has_params = has_params
+        self.extra = extra
+        self.count: Any = None
+        """The count of the innermost chain that is running."""
+        self.gate: Any = None
+        """If set, state changes only where this is true."""
+        self._jobs: list[_Job] = []
+
+    def run(self, stages: Sequence[Stage], state: Any) -> ChainState:
+        """Runs a chain. The state that comes back is complete after the next `flush`."""
+        if not isinstance(state, ChainState):
+            raise InputError(
+                f"the state must be the ChainState that init returned, but is a "
+                f"{type(state).__name__}. Call update(grads, state, params), and restore "
+                "checkpoints into the result of init."
+            )
+        keys = [key_of(position, stage) for position, stage in enumerate(stages)]
+        wanted = {key for key, stage in zip(keys, stages, strict=True) if stage.has_state()}
+        if wanted != state.stages.keys():
+            raise InputError(
+                f"the state belongs to another optimizer: it holds {sorted(state.stages)}, but "
+                f"this one keeps {sorted(wanted)}. Use the optimizer that made it, or call init."
+            )
+        outer, self.count = self.count, jnp.asarray(unbox(state.count))
+        new = {
+            key: stage.update(self, state.stages.get(key))
+            for key, stage in zip(keys, stages, strict=True)
+        }
+        count, self.count = tick(self.count, self.gate), outer
+        return ChainState(count, {key: new[key] for key in state.stages}, state.residual)
+
+    @contextlib.contextmanager
+    def gated(self, gate: Array) -> Iterator[None]:
+        """Inside, stages keep their old state unless `gate` is true."""
+        outer, self.gate = self.gate, gate if self.gate is None else self.gate & gate
+        yield
+        self.gate = outer
+
+    def commit(self, new: Any, old: Any) -> Any:
+        """`new` in the structure and dtypes of `old`, or `old` while the gate is shut."""
+
+        def choose(old: Any, new: Any) -> Any:
+            new = new if getattr(new, "dtype", None) == old.dtype else jnp.asarray(new, old.dtype)
+            return new if self.gate is None else jnp.where(self.gate, new, old)
+
+        return jax.tree.map(choose, old, new)
+
+    def select(self, stage: Stage) -> list[int]:
+        """The leaves that `stage` acts on in this update."""
+        return [i for i in self.plan.select(stage.selections) if i in self.signals]
+
+    def directions(self, members: Sequence[int]) -> list[Array]:
+        self.flush()
+        return [self.signals[i].direction for i in members]
+
+    def queue(
+        self,
+        kernel: Kernel,
+        numbers: dict[str, Any],
+        members: Sequence[int],
+        state: Any = None,
+        target: dict[str, Any] | None = None,
+    ) -> None:
+        """Lines up a rule. At the next flush, its slots are taken from `state` into `target`."""
+        split = self.plan.leaves.split
+        columns = {name: split(state[name], "the state") for name, _ in kernel.slots}
+        context = Context(numbers, self.count, self.gate)
+        target = {} if target is None else target
+        self._jobs.append(_Job(kernel, context, frozenset(members), columns, target))
+
+    def flush(self, last: bool = False) -> None:
+        """Runs the waiting rules."""
+        jobs, self._jobs = self._jobs, []
+        if not jobs:
+            return
+        groups: dict[tuple[int, ...], set[int]] = {(): set(self.signals)}
+        for k, job in enumerate(jobs):
+            halves = [((*rules, k), xs & job.members) for rules, xs in groups.items()]
+            halves += [(rules, xs - job.members) for rules, xs in groups.items()]
+            groups = {rules: xs for rules, xs in halves if xs}
+        routes = tuple(Route(rules, tuple(sorted(xs))) for rules, xs in groups.items() if rules)
+        leaves, idle = self.plan.leaves, groups.get((), set())
+
+        def busy(entries: Sequence[Any], members: Container[int]) -> list[Any]:
+            """What the rules do not touch stays out of the compiled call, which would copy it."""
+            return [x if i in members else None for i, x in enumerate(entries)]
+
+        active = self.signals.keys() - idle
+        signals, columns = run_rules(
+            tuple(job.kernel for job in jobs),
+            routes,
+            leaves.treedef,
+            last,
+            [job.context for job in jobs],
+            [self.signals[i] if i in active else None for i in range(len(leaves))],
+            busy(leaves.arrays, active) if self.has_params else None,
+            [{name: busy(c, job.members) for name, c in job.columns.items()} for job in jobs],
+        )
+        self.signals.update({i: signals[i] for i in active})
+        for job, new in zip(jobs, columns, strict=True):
+            for name, old in job.columns.items():
+                merged = [new[name][i] if i in job.members else x for i, x in enumerate(old)]
+                job.target[name] = leaves.treedef.unflatten(merged)

@@ -1,0 +1,201 @@
+"""The lift: runs a sequence of per-array rules over all leaves, in one pass for each."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from gradtx._core.batching import map_shared
+from gradtx._core.checks import InputError
+from gradtx._core.leaves import TreeDef, paths_of
+from gradtx._core.slots import Slot, State, open_slot
+from gradtx._precision.rounding import cast, compute_dtype, real_dtype, widen
+
+
+class Signal(NamedTuple):
+    """What travels down a chain for one leaf. The last two are set by a momentum stage."""
+
+    direction: Array
+    gradient: Array | None = None
+    momentum: Array | None = None
+
+
+class Kernel(NamedTuple):
+    """The part of a rule that shapes the program. `lift` describes the fields."""
+
+    function: Callable[..., Array]
+    options: tuple[tuple[str, Any], ...] = ()
+    slots: tuple[tuple[str, Slot], ...] = ()
+    storage: str = "float32"
+    momentum: str | None = None
+    elementwise: bool = True
+
+
+class Context(NamedTuple):
+    """The scalars that a rule shares among its leaves."""
+
+    numbers: dict[str, Any]
+    step: Array
+    gate: Array | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaf:
+    """What a rule is told about one leaf. Arrays are at least float32."""
+
+    direction: Array
+    """The result of the stages so far."""
+    gradient: Array
+    """The direction as it entered the first momentum stage; before that, the direction itself."""
+    momentum: Array
+    """The uncorrected average of the last momentum stage; without one, the direction."""
+    count: Array
+    """The number of updates before this one."""
+    _param: Array | None
+    _name: str
+    _replay: Callable[[], Array]
+
+    @property
+    def param(self) -> Array:
+        """The parameter."""
+        if self._param is None:
+            raise _MissingParamsError(
+                f"{self._name} needs the params, but they are None. "
+                "Call update(grads, state, params)."
+            )
+        return widen(self._param)
+
+    def direction_again(self) -> Array:
+        """The direction, computed a second time.
+
+        A rule that reduces the direction and then rescales it should reduce this copy. Otherwise
+        XLA writes the direction to a buffer the size of the leaf, which costs more.
+        """
+        return self._replay()
+
+
+class _MissingParamsError(InputError):
+    pass
+
+
+def _run(
+    kernels: Sequence[Kernel],
+    contexts: Sequence[Context],
+    signal: Signal,
+    param: Array | None,
+    stored: Sequence[dict[str, Any]],
+    replay: Sequence[dict[str, Any]] | None = None,
+) -> tuple[Signal, list[dict[str, Any]]]:
+    """Takes one leaf through `kernels`. With `replay`, those are the states that they store."""
+    dtype = compute_dtype((signal.direction if param is None else param).dtype)
+    signal = signal._replace(direction=cast(signal.direction, dtype))
+    like = signal.direction
+    written: list[dict[str, Any]] = []
+    start, origin = 0, signal  # Where a replay begins: after the last costly rule.
+
+    def again() -> Array:
+        span = slice(start, len(written))
+        # The barrier keeps XLA from seeing that this is the same computation.
+        states = lax.optimization_barrier(written[span])
+        return _run(kernels[span], contexts[span], origin, param, stored[span], states)[0].direction
+
+    for k, (kernel, context) in enumerate(zip(kernels, contexts, strict=True)):
+        formats = {
+            name: open_slot(name, slot, like, kernel.storage, stored[k][name])
+            for name, slot in kernel.slots
+        }
+        state = State(stored[k], formats, context.step, context.gate, replay[k] if replay else None)
+        direction, gradient, momentum = signal
+        gradient = direction if gradient is None else gradient
+        momentum = direction if momentum is None else momentum
+        name = kernel.function.__name__.strip("_")
+        leaf = Leaf(direction, gradient, momentum, context.step, param, name, again)
+        numbers = jax.tree.map(lambda x: _as_scalar(x, dtype), context.numbers)
+        result = kernel.function(leaf, state, **numbers, **dict(kernel.options))
+        if getattr(result, "shape", None) != like.shape:
+            raise ValueError(f"{name} must return a direction of shape {like.shape}: {result!r}.")
+        signal = signal._replace(direction=cast(result, dtype))
+        if kernel.momentum:
+            signal = Signal(signal.direction, gradient, getattr(state, kernel.momentum))
+        written.append(state._stored)
+        if not kernel.elementwise:
+            start, origin = k + 1, signal
+    return signal, written
+
+
+def _as_scalar(x: Any, dtype: Any) -> Any:
+    return x if x.dtype == jnp.bool_ else cast(x, real_dtype(dtype))
+
+
+class Route(NamedTuple):
+    """Leaves that take the same rules."""
+
+    rules: tuple[int, ...]
+    members: tuple[int, ...]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), inline=True)
+def run_rules(
+    kernels: tuple[Kernel, ...],
+    routes: tuple[Route, ...],
+    treedef: TreeDef,
+    last: bool,
+    contexts: list[Context],
+    signals: list[Signal | None],
+    params: list[Array | None] | None,
+    columns: list[dict[str, list[Any]]],
+) -> tuple[list[Signal | None], list[dict[str, list[Any]]]]:
+    """The signals and the state of all leaves after their routes. Each list is by leaf.
+
+    After the `last` rules of an update, only the directions remain.
+    """
+    contexts = [c._replace(numbers=jax.tree.map(_strong, c.numbers)) for c in contexts]
+
+    def update_leaf(rules: tuple[int, ...], *leaf: Any) -> Any:
+        signal, states = _run([kernels[k] for k in rules], [contexts[k] for k in rules], *leaf)
+        return (Signal(signal.direction) if last else signal), states
+
+    for rules, members in routes:
+        update = functools.partial(update_leaf, rules)
+        calls: list[Any] = [
+            (
+                signals[i],
+                params and params[i],
+                [{n: c[i] for n, c in columns[k].items()} for k in rules],
+            )
+            for i in members
+        ]
+        try:
+            results = map_shared(update, calls, (call[0].direction.shape for call in calls))
+        except _MissingParamsError:
+            raise
+        except Exception:
+            for i, call in zip(members, calls, strict=True):
+                with _naming(paths_of(treedef)[i]):
+                    jax.eval_shape(update, *call)
+            raise
+        for i, (signals[i], states) in zip(members, results, strict=True):
+            for k, state in zip(rules, states, strict=True):
+                for name, value in state.items():
+                    columns[k][name][i] = value
+    return signals, columns
+
+
+def _strong(x: Array) -> Array:
+    return cast(x, x.dtype)
+
+
+@contextlib.contextmanager
+def _naming(path: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"the state for {path!r} {error}") from None
+    except Exception as error:
+        error.add_note(f"gradtx was updating the leaf {path!r}.")
+        raise error from None

@@ -1,0 +1,141 @@
+"""Magnitudes and norms: safe at zero, free of overflow, and without large scratch buffers."""
+
+import collections
+import functools
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from gradtx._core.batching import batches
+from gradtx._core.checks import InputError
+from gradtx._precision.rounding import cast, widen
+
+AxisName: TypeAlias = Hashable | tuple[Hashable, ...] | None
+
+_SMALL = 1 << 14
+"""For leaves up to this size, starting a kernel costs more than running it."""
+_TINY = 1 << 12
+"""Below this size XLA splits a plain sum into three kernels."""
+
+
+def square(x: Array) -> Array:
+    """|x|², for real or complex `x`."""
+    return x.real * x.real + x.imag * x.imag if jnp.iscomplexobj(x) else lax.mul(x, x)
+
+
+@jax.custom_jvp
+def sqrt(x: Array) -> Array:
+    """The square root, with a derivative of 0 at 0 so that meta-gradients stay finite."""
+    return lax.sqrt(x)
+
+
+@sqrt.defjvp
+def _sqrt_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    root = sqrt(primals[0])
+    return root, tangents[0] * jnp.where(root == 0, 0, divide(0.5, root))
+
+
+def divide(x: Any, y: Array) -> Array:
+    """`x / y`, except that a `y` of 0 counts as 1, which makes 0/0 come out as 0."""
+    return x / jnp.where(y == 0, 1, y)
+
+
+def on_one_device(x: Array) -> bool:
+    return bool(jax.typeof(x).sharding.mesh.empty)
+
+
+def shard_axes(x: Array, axis_name: AxisName) -> tuple[Hashable, ...]:
+    """The axes of a surrounding `shard_map` or `pmap` over which a sum of `x` must continue."""
+    given = () if axis_name is None else axis_name if isinstance(axis_name, tuple) else (axis_name,)
+    varying = jax.typeof(x).manual_axis_type.varying
+    if missing := sorted(varying.difference(given), key=str):
+        names = (*given, *missing) if given or missing[1:] else missing[0]
+        raise InputError(
+            f"a leaf differs between the shards of {missing}, so its norm would be that of one "
+            f"shard. If the leaf is split over them, pass axis_name={names!r}. "
+            "If each holds the gradient of its own batch, average them first with lax.pmean."
+        )
+
+    def is_tracked(name: Hashable) -> bool:
+        return name in jax.typeof(lax.axis_index(name)).manual_axis_type.varying
+
+    return tuple(name for name in given if name in varying or not is_tracked(name))
+
+
+def _squares(group: Sequence[Array], scale: Any = None) -> Array:
+    if scale is not None:
+        factor = jnp.full_like(group[0], scale)
+        group = [lax.mul(x, factor) for x in group]
+        if factor.size == 1:  # XLA would turn (xc)² into x²c², which overflows.
+            group = lax.optimization_barrier(group)
+    return functools.reduce(lax.add, map(square, group))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _sum_together(arrays: tuple[Array, ...], axes: tuple[int, ...]) -> tuple[Array, ...]:
+    """Sums several arrays in one kernel, into which XLA fuses whatever computes them."""
+    zeros = tuple(np.zeros((), x.dtype) for x in arrays)
+    return lax.reduce(arrays, zeros, lambda a, b: tuple(map(lax.add, a, b)), axes)
+
+
+@_sum_together.defjvp
+def _sum_together_jvp(axes: tuple[int, ...], primals: Any, tangents: Any) -> Any:
+    return _sum_together(primals[0], axes), tuple(x.sum(axes) for x in tangents[0])
+
+
+def _shrink(dtype: Any) -> float:
+    """A factor after which no finite value of `dtype` overflows when squared and summed."""
+    return 2.0 ** -(jnp.finfo(dtype).maxexp // 2 + 6)
+
+
+@functools.partial(jax.jit, static_argnums=1, inline=True)
+def tree_norm(arrays: Sequence[Array], axis_name: AxisName = None) -> Array:
+    """The Euclidean norm of all `arrays` together. It is finite if they and the true norm are.
+
+    There are two sums of squares: the plain one, and one of shrunken values for when it overflows.
+    """
+    arrays = [widen(x) for x in arrays]
+    dtype = jnp.dtype("f8" if any(jnp.finfo(x.dtype).bits > 32 for x in arrays) else "f4")
+    local = all(map(on_one_device, arrays))
+
+    def sums(group: list[Array], nudge: Any = 1.0) -> tuple[Array, Array]:
+        own = _shrink(group[0].dtype)
+        both = _squares(group), _squares(group, own * nudge)
+        if local and group[0].size < _TINY:
+            plain, shrunken = _sum_together(both, tuple(range(group[0].ndim)))
+        else:
+            plain, shrunken = map(jnp.sum, both)
+        plain, shrunken = cast(plain, dtype), cast(shrunken, dtype)
+        shrunken /= nudge**2
+        return plain, shrunken if own == _shrink(dtype) else shrunken * (_shrink(dtype) / own) ** 2
+
+    def total(values: Iterable[tuple[Array, Array]]) -> Array:
+        by_axes = collections.defaultdict(list)
+        for x, value in values:
+            by_axes[() if local and axis_name is None else shard_axes(x, axis_name)].append(value)
+        parts = [functools.reduce(lax.add, xs) for xs in by_axes.values()]
+        parts = [lax.psum(x, axes) if axes else x for axes, x in zip(by_axes, parts, strict=True)]
+        return sum(parts, jnp.zeros((), dtype))
+
+    # Small leaves of one shape are added entry by entry first, so that they share a kernel.
+    small = [x for x in arrays if local and x.size <= _SMALL]
+    large = [x for x in arrays if not (local and x.size <= _SMALL)]
+    groups = [[small[i] for i in batch] for batch in batches((x.shape, x.dtype) for x in small)]
+    shared = jax.jit(sums)
+    pairs = [(group[0], *shared(group)) for group in groups]
+    plain_sum = jax.jit(lambda x: sums([x])[0])
+    norm = sqrt(total([(x, plain) for x, plain, _ in pairs] + [(x, plain_sum(x)) for x in large]))
+
+    def rescaled() -> Array:
+        # XLA would share one broadcast of equal factors and write it out, so each is nudged.
+        rest = [(x, shared([x], 1 + k / len(large))[1]) for k, x in enumerate(large)]
+        return sqrt(total([(x, shrunken) for x, _, shrunken in pairs] + rest)) / _shrink(dtype)
+
+    if large and local and jax.default_backend() == "cpu":
+        return lax.cond(jnp.isinf(norm), rescaled, lambda: norm)
+    # Elsewhere a branch would stall the device or add a collective; a second sum does neither.
+    return jnp.where(jnp.isinf(norm), rescaled(), norm)

@@ -1,0 +1,108 @@
+"""A stage that is written for one array."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gradtx._core.checks import InputError
+from gradtx._core.decay import Decay
+from gradtx._core.flow import Flow
+from gradtx._core.leaves import rebox
+from gradtx._core.lifting import Kernel
+from gradtx._core.plan import Plan
+from gradtx._core.slots import Moment, Slot, declared, first_moment
+from gradtx._core.stage import Stage, value_at
+from gradtx._precision.rounding import widen
+
+
+def _weight_key(name: str) -> str:
+    return f"{name}_weight"
+
+
+class Rule(Stage):
+    """Applies `function(leaf, state, **settings)` to each leaf."""
+
+    function: Callable[..., Array]
+    slots: tuple[tuple[str, Slot], ...] = ()
+    storage: str = "float32"
+    momentum: str | None = None
+    elementwise: bool = False
+
+    def has_state(self) -> bool:
+        return bool(self.slots or self._weights())
+
+    def init(self, plan: Plan) -> Any:
+        params = {i: plan.leaves.arrays[i] for i in plan.select(self.selections)}
+        state = {
+            name: plan.leaves.tree(
+                {i: self._first(slot, param, plan.leaves.raw[i]) for i, param in params.items()}
+            )
+            for name, slot in self.slots
+        }
+        return state | {key: jnp.zeros((), float) for key in self._weights()}
+
+    def _weights(self) -> list[str]:
+        decays = {k: v for k, v in self.numbers.items() if isinstance(v, Decay)}
+        return [_weight_key(name) for name, decay in decays.items() if decay.bias_correction]
+
+    def _first(self, slot: Slot, param: Array, box: Any) -> Any:
+        moment = slot if isinstance(slot, Moment) else declared(slot, widen(param))
+        if not isinstance(moment, Moment):
+            return moment
+        value = None
+        if moment.initial:
+            value = value_at((dict(self.options) | self.numbers)[moment.initial], jnp.int32(0))
+        return rebox(box, first_moment(moment, param, self.storage, value))
+
+    def update(self, flow: Flow, state: Any) -> Any:
+        state = state or {}
+        wanted = {*dict(self.slots), *self._weights()}
+        if missing := wanted - state.keys():
+            raise InputError(
+                f"the state of {self.name} has no {sorted(missing)}. It was made by another "
+                "optimizer, or with other settings: use those, or call init again."
+            )
+        new, numbers = {}, {}
+        for name, number in self.numbers.items():
+            if not isinstance(number, Decay):
+                numbers[name] = value_at(number, flow.count)
+                continue
+            key = _weight_key(name)
+            numbers[name] = number.at(flow.count).advance(state.get(key))
+            if number.bias_correction:
+                new[key] = flow.commit(numbers[name].weight, state[key])
+        kernel = Kernel(
+            self.function, self.options, self.slots, self.storage, self.momentum, self.elementwise
+        )
+        flow.queue(kernel, numbers, flow.select(self), state, new)
+        return new
+
+    def __repr__(self) -> str:
+        storage = () if self.storage == "float32" else (("storage", self.storage),)
+        return Stage.__repr__(dataclasses.replace(self, options=self.options + storage))
+
+
+def make_rule(
+    function: Callable[..., Array],
+    settings: dict[str, Any] | None = None,
+    state: dict[str, Slot] | None = None,
+    *,
+    kind: type[Rule] = Rule,
+    **fields: Any,
+) -> Rule:
+    """A rule named after `function`, with its settings sorted into traced and fixed ones."""
+    settings = settings or {}
+    traced = (float, jax.Array, Decay)
+    numbers = {k: v for k, v in settings.items() if isinstance(v, traced) or callable(v)}
+    return kind(
+        name=fields.pop("name", None) or function.__name__.strip("_<>"),
+        function=function,
+        numbers=numbers,
+        options=tuple((k, v) for k, v in settings.items() if k not in numbers),
+        slots=tuple((state or {}).items()),
+        **fields,
+    )

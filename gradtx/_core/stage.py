@@ -1,0 +1,144 @@
+"""What a chain is made of."""
+
+import dataclasses
+import enum
+import functools
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gradtx._core.checks import InputError
+from gradtx._core.masks import Selection
+
+if TYPE_CHECKING:
+    from gradtx._core.flow import Flow
+    from gradtx._core.plan import Plan
+
+
+class Role(enum.Enum):
+    """What a stage means for the order of a chain and for whether it ends in a step."""
+
+    NONE = enum.auto()
+    RATE = enum.auto()
+    """Turns a direction into a step downhill."""
+    NEGATE = enum.auto()
+    """Multiplies by -1: a learning rate of 1, unless another one follows."""
+    SCALE = enum.auto()
+    """Multiplies by a number whose sign is not known."""
+    UPHILL = enum.auto()
+    """Needs a direction that still points uphill, as weight decay does."""
+    FREEZE = enum.auto()
+    """Takes its leaves out of the whole chain."""
+
+
+class ChainState(NamedTuple):
+    """The state of every gradtx transformation."""
+
+    count: Array  # type: ignore[assignment]
+    """The number of updates so far."""
+    stages: dict[str, Any]
+    """The state of each stage that has any, by position and name."""
+    residual: Any = None
+    """For weights narrower than float32, the part of past steps that they have yet to take."""
+
+
+def value_at(hyperparameter: Any, count: Any) -> Any:
+    """The value of a number or schedule at step `count`."""
+    if not callable(hyperparameter):
+        return hyperparameter
+    value = hyperparameter(count)
+    if isinstance(value, int | float):
+        return float(value)
+    if not hasattr(value, "dtype") or value.shape != ():
+        raise InputError(f"the schedule {hyperparameter!r} must return one number, not {value!r}.")
+    return jnp.asarray(value, float)
+
+
+@functools.partial(jax.jit, inline=True)
+def tick(count: Array, gate: Any = None) -> Array:
+    """`count` plus one, unless `gate` is false or the count would overflow."""
+    room = count < jnp.iinfo(jnp.int32).max
+    return count + (room if gate is None else room & gate).astype(jnp.int32)
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+class _Fields:
+    """Tells type checkers that every subclass is a dataclass."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Stage(_Fields):
+    """One step of a chain. It is a pytree whose leaves are its hyperparameters."""
+
+    name: str
+    numbers: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """Settings that may be traced or scheduled."""
+    options: tuple[tuple[str, Any], ...] = ()
+    """Settings that shape the program."""
+    inner: tuple["Stage", ...] = ()
+    """The chain that this stage wraps."""
+    selections: tuple[Selection, ...] = ()
+    """The stage acts on the leaves that are in all of these."""
+    label: str = ""
+    role: Role = Role.NONE
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, kw_only=True, repr=False)(cls)
+        data = ["numbers", "inner"]
+        meta = [field.name for field in dataclasses.fields(cls) if field.name not in data]
+        jax.tree_util.register_dataclass(cls, data, meta)
+
+    def has_state(self) -> bool:
+        return True
+
+    def init(self, plan: "Plan") -> Any:
+        """The first state."""
+        return None
+
+    def update(self, flow: "Flow", state: Any) -> Any:
+        """Moves `flow` on and returns the next state, which is complete once `flow` is flushed."""
+        return state
+
+    def descends(self) -> bool:
+        """Whether the stage is a whole optimizer from another library."""
+        return False
+
+    def option(self, name: str) -> Any:
+        return dict(self.options)[name]
+
+    def number(self, name: str, flow: "Flow") -> Any:
+        return value_at(self.numbers[name], flow.count)
+
+    def restricted(self, selections: tuple[Selection, ...], label: str = "") -> Self:
+        """This stage, and those in it, on fewer leaves."""
+        return dataclasses.replace(
+            self,
+            selections=(*selections, *self.selections),
+            label="_".join(filter(None, (label, self.label))),
+            inner=tuple(stage.restricted(selections, label) for stage in self.inner),
+        )
+
+    def __repr__(self) -> str:
+        settings = [f"{k}={v!r}" for k, v in (*self.numbers.items(), *self.options)]
+        inner = [show(self.inner)] if self.inner else []
+        masks = [f"mask={selection!r}" for selection in self.selections]
+        return f"{self.name}({', '.join(inner + settings + masks)})"
+
+
+def show(stages: Sequence[Stage]) -> str:
+    return repr(stages[0]) if len(stages) == 1 else f"chain({', '.join(map(repr, stages))})"
+
+
+def walk(stages: Sequence[Stage]) -> Iterator[Stage]:
+    """Every stage, wrapped ones included, in the order in which they act."""
+    for stage in stages:
+        yield stage
+        yield from walk(stage.inner)
+
+
+def key_of(position: int, stage: Stage) -> str:
+    """The key of a stage in `ChainState.stages`."""
+    return f"{position}_{stage.name}" + (f"__{stage.label}" if stage.label else "")

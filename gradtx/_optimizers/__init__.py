@@ -1,0 +1,1 @@
+"""Named optimizers by family, each a short chain."""

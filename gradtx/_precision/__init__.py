@@ -1,0 +1,1 @@
+"""Number formats: how state is stored and how steps reach narrow weights."""

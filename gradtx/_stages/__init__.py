@@ -1,0 +1,1 @@
+"""The stages that optimizers are chained from."""

@@ -1,0 +1,137 @@
+"""Stages built on the moving average of the gradient or of its square."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from gradtx._core.checks import Flag, Fraction, NonNegative, checked
+from gradtx._core.decay import Decay
+from gradtx._core.lifting import Leaf
+from gradtx._core.norms import divide, sqrt, square
+from gradtx._core.rule import make_rule
+from gradtx._core.slots import Moment, Slot, State
+from gradtx._core.stage import Stage
+from gradtx._core.transformation import Transformation, assemble, stages_of, transformation
+
+
+def _scale_by_momentum(leaf: Leaf, state: State, decay: Decay, nesterov: bool) -> Array:
+    state.mu = decay.average(state.mu, leaf.direction)
+    return decay.look_ahead(state.mu, leaf.direction) if nesterov else decay.correct(state.mu)
+
+
+def _momentum(name: str, decay: Decay, nesterov: bool) -> Stage:
+    return make_rule(
+        _scale_by_momentum,
+        {"decay": decay, "nesterov": nesterov},
+        {"mu": Moment()},
+        name=name,
+        momentum="mu",
+        elementwise=True,
+    )
+
+
+@transformation
+def scale_by_momentum(
+    decay: Fraction = 0.9, bias_correction: Flag = False, *, nesterov: Flag = False
+) -> Stage:
+    """Replaces the direction x with its moving average, V ← βV + (1-β)x.
+
+    Later stages can still see the gradient that went in.
+
+    Args:
+        decay: β.
+        bias_correction: Whether to divide by 1 - βᵗ, which undoes the start at zero.
+        nesterov: Whether to look one step ahead, with βV + (1-β)x.
+    """
+    return _momentum("scale_by_momentum", Decay(decay, bias_correction), nesterov)
+
+
+def heavy_ball(decay: Fraction | None, nesterov: bool) -> list[Stage]:
+    """Momentum that sums where `scale_by_momentum` averages: V ← βV + x. No stage for `None`."""
+    return [] if decay is None else [_momentum("heavy_ball", Decay(decay, rate=1.0), nesterov)]
+
+
+@checked
+def ewa(decay: Fraction = 0.9, bias_correction: Flag = True) -> Transformation:
+    """The exponentially weighted average of any series: V ← βV + (1-β)x.
+
+    It averages over about 1/(1-β) values. `update(x, state)` returns the average so far.
+
+    Args:
+        decay: β.
+        bias_correction: Whether to return V/(1 - βᵗ), which undoes the start at zero.
+
+    Example:
+        >>> average = gradtx.ewa(0.5)
+        >>> state = average.init(0)
+        >>> for temperature in [10, 16]:
+        ...     smooth, state = average.update(temperature, state)
+        >>> round(float(smooth), 3)
+        14.0
+    """
+    return assemble(stages_of(scale_by_momentum(decay, bias_correction)), "ewa", series=True)
+
+
+def _scale_by_rms(
+    leaf: Leaf,
+    state: State,
+    decay: Decay,
+    eps: Array,
+    initial_scale: Array,
+    eps_root: Array | None,
+    eps_in_sqrt: bool,
+    centered: bool,
+    guard: bool,
+) -> Array:
+    if centered:
+        # Welford's update. The mean square less the squared mean would cancel, even below zero.
+        state.mean = decay.average(state.mean, leaf.gradient)
+        weight = decay.weight if decay.bias_correction else 1
+        past = weight - decay.rate
+        gain = jnp.where(past > 0, divide(weight, past), 0)
+        sample = gain * square(leaf.gradient - decay.correct(state.mean))
+    else:
+        sample = square(leaf.gradient)
+    state.nu = decay.average(state.nu, sample)
+    power = decay.correct(state.nu)
+    power = power + eps_root if eps_root is not None else power
+    root = sqrt(power + eps) if eps_in_sqrt else sqrt(power) + eps
+    return divide(leaf.direction, root) if guard else leaf.direction / root
+
+
+@transformation
+def scale_by_rms(
+    decay: Fraction = 0.999,
+    eps: NonNegative = 1e-8,
+    initial_scale: NonNegative = 0.0,
+    eps_in_sqrt: Flag = False,
+    bias_correction: Flag = False,
+    *,
+    eps_root: NonNegative = 0.0,
+    centered: Flag = False,
+) -> Stage:
+    """Divides the direction by √S + ε, where S ← βS + (1-β)g² and g is the gradient.
+
+    Args:
+        decay: β.
+        eps: ε.
+        initial_scale: The first value of S.
+        eps_in_sqrt: Whether to divide by √(S + ε) instead.
+        bias_correction: Whether to divide S by 1 - βᵗ, which undoes the start at zero.
+        eps_root: Added to S under the root, whatever `eps_in_sqrt` is.
+        centered: Whether S is the variance of g rather than its mean square.
+    """
+    state: dict[str, Slot] = {"nu": Moment(squares=True, initial="initial_scale")}
+    return make_rule(
+        _scale_by_rms,
+        {
+            "decay": Decay(decay, bias_correction),
+            "eps": eps,
+            "initial_scale": initial_scale,
+            "eps_root": None if isinstance(eps_root, float) and not eps_root else eps_root,
+            "eps_in_sqrt": eps_in_sqrt,
+            "centered": centered,
+            "guard": not (isinstance(eps, float) and eps > 1e-37),
+        },
+        state | {"mean": Moment()} if centered else state,
+        elementwise=True,
+    )
