@@ -1,0 +1,28 @@
+"""Compiled steps need no buffers the size of the parameters."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import gradtx
+from tests.helpers import compile_step
+
+PARAMS = {
+    f"layer{k}": {
+        "kernel": jax.ShapeDtypeStruct((512, 1024), jnp.float32),
+        "bias": jax.ShapeDtypeStruct((1024,), jnp.float32),
+    }
+    for k in range(4)
+}
+CLIPPED = gradtx.chain(gradtx.clip_by_global_norm(1.0), gradtx.adamw(1e-3))
+SHARES = {
+    "clip + adamw": (CLIPPED, 0.01),
+    "nesterov": (gradtx.sgd(0.1, 0.9, nesterov=True), 0.01),
+    "centered": (gradtx.rmsprop(0.1, centered=True), 0.01),
+}
+
+
+@pytest.mark.parametrize(("tx", "share"), SHARES.values(), ids=SHARES)
+def test_scratch_is_a_small_share_of_the_params(tx, share):
+    scratch = compile_step(tx, PARAMS).memory_analysis().temp_size_in_bytes
+    assert scratch < share * sum(4 * x.size for x in jax.tree.leaves(PARAMS))

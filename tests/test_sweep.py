@@ -1,0 +1,127 @@
+"""What must hold for every optimizer."""
+
+import pickle
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import gradtx
+from tests.helpers import at, first_update, random_tree, repeat, run, step
+from tests.registry import OPTIMIZERS, each_optimizer
+
+PARITY = [
+    pytest.param(entry, settings, id=f"{name}{list(settings)}")
+    for name, entry in OPTIMIZERS.items()
+    for settings in ({}, *entry.unusual)
+    if entry.oracle
+]
+
+
+@pytest.mark.parametrize(("entry", "settings"), PARITY)
+def test_equals_optax_over_100_steps(x64, entry, settings):
+    rate = (lambda step: entry.rate / (1.0 + step.astype(float) / 50)) if settings else entry.rate
+    params, series = random_tree(0), random_tree(1, steps=100)
+    ours = run(entry.make(rate, **settings), params, series)[2]
+    theirs = run(entry.oracle(rate, **settings), params, series)[2]
+    chex.assert_trees_all_close(ours, theirs, rtol=1e-8, atol=1e-12)
+
+
+@pytest.mark.parametrize("name", ["sgd", "rmsprop", "adam", "adamw"])
+def test_complex_gradients_follow_optax(x64, name):
+    entry, params, series = OPTIMIZERS[name], random_tree(0, complex), random_tree(1, complex, 20)
+    ours = gradtx.chain(gradtx.clip_by_global_norm(3.0), entry.make(0.1))
+    theirs = optax.chain(optax.clip_by_global_norm(3.0), entry.oracle(0.1))
+    chex.assert_trees_all_close(run(ours, params, series)[0], run(theirs, params, series)[0])
+
+
+@each_optimizer
+def test_is_a_value(entry):
+    tx = entry.make(0.125)
+    init, update = tx
+    assert isinstance(tx, optax.GradientTransformationExtraArgs)
+    assert (init, update) == (tx.init, tx.update)
+    assert len({tx, entry.make(np.float32(0.125)), pickle.loads(pickle.dumps(tx))}) == 1
+    assert tx != entry.make(0.25)
+    assert "0.125" in repr(tx)
+
+
+@each_optimizer
+def test_vmap_over_the_learning_rate_equals_separate_runs(entry):
+    params, series = random_tree(0), random_tree(1, steps=4)
+    rates = entry.rate * jnp.array([0.5, 1.0])
+    swept = jax.vmap(lambda rate: run(entry.make(rate), params, series)[0])(rates)
+    alone = run(entry.make(entry.rate), params, series)[0]
+    chex.assert_trees_all_close(at(swept, 1), alone, rtol=1e-4, atol=1e-5)
+
+
+@each_optimizer
+def test_zero_gradients_give_finite_steps_and_meta_gradients(entry):
+    def total(rate, grads):
+        params = run(entry.make(rate), random_tree(0), repeat(grads, 2))[0]
+        return sum(x.sum() for x in jax.tree.leaves(params))
+
+    zeros = jax.tree.map(jnp.zeros_like, random_tree())
+    chex.assert_tree_all_finite(jax.jit(jax.value_and_grad(total, (0, 1)))(entry.rate, zeros))
+
+
+@each_optimizer
+def test_leaves_that_cannot_train_are_untouched(entry):
+    tx, key = entry.make(entry.rate), jax.random.key(0)
+    still = {"ids": jnp.array([5, 7]), "on": jnp.array(True), "idle": jnp.ones(2), "none": None}
+    params = still | {"bias": jnp.ones(3), "key": key, "empty": jnp.ones((0,))}
+    grads = {
+        "bias": jnp.ones(3),
+        "empty": jnp.ones((0,)),
+        "ids": jnp.array([1, 1]),
+        "on": np.zeros((), jax.dtypes.float0),
+        "key": np.zeros((), jax.dtypes.float0),
+        "idle": None,
+        "none": None,
+    }
+    updates, _ = jax.jit(tx.update)(grads, tx.init(params), params)
+    new = gradtx.apply_updates(params, updates)
+    chex.assert_trees_all_equal({name: new[name] for name in still}, still, strict=True)
+    assert new["key"] == key
+    assert (new["bias"] <= 1).all()
+    chex.assert_trees_all_equal(optax.apply_updates(still, {k: updates[k] for k in still}), still)
+
+
+@each_optimizer
+def test_empty_tree(entry):
+    tx = entry.make(entry.rate)
+    updates, state = tx.update({}, tx.init({}), {})
+    assert updates == {}
+    chex.assert_trees_all_equal_structs(state, tx.init({}))
+
+
+@each_optimizer
+def test_state_can_be_donated_and_its_count_stops_at_the_int32_limit(entry):
+    tx, params, limit = entry.make(entry.rate), random_tree(), np.iinfo(np.int32).max
+    state = tx.init(params)._replace(count=jnp.int32(limit - 1))
+    jitted = jax.jit(step, static_argnums=0, donate_argnums=(1, 2))
+    for seed in range(3):
+        params, state, _ = jitted(tx, params, state, random_tree(seed))
+    assert state.count == limit
+    chex.assert_tree_all_finite(params)
+
+
+def test_equal_optimizers_compile_once():
+    traces = []
+
+    @jax.jit(static_argnums=0)
+    def update(tx, x):
+        traces.append(tx)
+        return first_update(tx, x, x)
+
+    for rate in (0.1, 0.1, 0.1, 0.2):
+        update(gradtx.adam(rate), jnp.ones(2))
+    assert len(traces) == 2
+
+
+def test_prints_as_the_chain_it_is():
+    tx = gradtx.chain(gradtx.clip(1), gradtx.sgd(0.1))
+    assert repr(tx) == "chain(clip(max_delta=1.0), scale_by_learning_rate(learning_rate=0.1))"
