@@ -1,0 +1,86 @@
+"""The time of one optimizer step beside Optax's. Name sections to run only those."""
+
+import argparse
+
+import numpy as np
+import optax
+
+import gradtx
+from benchmarks.timing import Step, Stream, in_turns, machine, ms, ratio, table
+from benchmarks.trees import SHAPES, nbytes
+
+LIBRARIES = (optax, gradtx)
+
+
+def clip_adamw(library):
+    return library.chain(library.clip_by_global_norm(1.0), library.adamw(1e-3))
+
+
+# Each comes with the least number of parameter-sized arrays that a step must read or write.
+PLAIN = {
+    "sgd": (lambda library: library.sgd(1e-3), 3),
+    "momentum": (lambda library: library.sgd(1e-3, momentum=0.9), 5),
+    "rmsprop": (lambda library: library.rmsprop(1e-3, decay=0.999, eps_in_sqrt=False), 5),
+    "adam": (lambda library: library.adam(1e-3), 7),
+    "adamw": (lambda library: library.adamw(1e-3), 7),
+    "clip + adamw": (clip_adamw, 8),
+}
+
+
+def pair(make, tree, **options):
+    return [Step(library, make(library), SHAPES[tree], **options) for library in LIBRARIES]
+
+
+def plain():
+    def rows():
+        stream = Stream()
+        for tree in ("wide", "resnet", "deep", "mlp"):
+            for name, (make, passes) in PLAIN.items():
+                theirs, ours = pair(make, tree)
+                times = in_turns([theirs, ours, stream])
+                share = passes * nbytes(ours.params) / stream.bytes * ratio(times, 2, 1)
+                yield (
+                    *(tree, name, ms(times[:, 0]), ms(times[:, 1]), f"{ratio(times):.2f}×"),
+                    f"{share:.0%} of {stream.bytes / np.median(times[:, 2]) / 1e9:.0f} GB/s",
+                    " / ".join(f"{s.scratch() / nbytes(s.params):.1%}" for s in (theirs, ours)),
+                )
+
+    header = ["tree", "optimizer", "Optax ms", "gradtx ms", "ratio", "bandwidth", "scratch"]
+    table("Jitted step", header, rows())
+
+
+def first_call():
+    def rows():
+        for name in ("adamw", "clip + adamw"):
+            steps = pair(PLAIN[name][0], "deep")
+            times = np.cumsum([[step.first_call() for step in steps] for _ in range(5)], axis=2)
+            for k, phase in enumerate(["trace", "trace + lower", "trace + lower + compile"]):
+                spent = times[:, :, k]
+                yield (
+                    name,
+                    phase,
+                    *(f"{x:.2f}" for x in np.median(spent, 0)),
+                    f"{ratio(spent):.2f}×",
+                )
+
+    table("First call, deep tree", ["optimizer", "phase", "Optax s", "gradtx s", "ratio"], rows())
+
+
+def no_jit():
+    def rows():
+        for tree in ("deep", "mlp"):
+            for name in ("sgd", "adamw", "clip + adamw"):
+                times = in_turns(pair(PLAIN[name][0], tree, jit=False))
+                yield tree, name, ms(times[:, 0]), ms(times[:, 1]), f"{ratio(times):.2f}×"
+
+    table("Without jit", ["tree", "optimizer", "Optax ms", "gradtx ms", "ratio"], rows())
+
+
+SECTIONS = {section.__name__: section for section in (plain, first_call, no_jit)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", metavar="|".join(SECTIONS))
+    print(machine())
+    for section in parser.parse_args().sections or SECTIONS:
+        SECTIONS[section]()
