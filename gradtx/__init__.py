@@ -5,11 +5,29 @@ from gradtx._core.lifting import Leaf
 from gradtx._core.slots import Moment, State
 from gradtx._core.stage import ChainState
 from gradtx._core.transformation import Transformation, apply_updates, chain, lift
-from gradtx._optimizers.adam import adam, adamw
-from gradtx._optimizers.classic import rmsprop, sgd, sgd_momentum
+from gradtx._inspection import describe, metrics
+from gradtx._optimizers.adam import adabelief, adam, adamax, adamw, ademamix, amsgrad, nadam, radam
+from gradtx._optimizers.classic import adadelta, adagrad, lion, rmsprop, sgd, sgd_momentum, sign_sgd
+from gradtx._optimizers.layerwise import adafactor, lamb, lars
+from gradtx._optimizers.self_tuning import prodigy, schedule_free_adamw
 from gradtx._stages.clipping import clip, clip_by_global_norm, global_norm
 from gradtx._stages.moments import ewa, scale_by_momentum, scale_by_rms
-from gradtx._stages.scaling import add_decayed_weights, scale, scale_by_learning_rate
+from gradtx._stages.scaling import add_decayed_weights, cautious, scale, scale_by_learning_rate
+from gradtx._wrappers.accumulation import accumulate
+from gradtx._wrappers.averaging import average_params, eval_params
+from gradtx._wrappers.guards import skip_nonfinite, skip_spikes
+from gradtx._wrappers.injection import inject_hyperparams
+from gradtx._wrappers.selection import freeze, masked, partition
+from gradtx.schedules import (
+    constant_schedule,
+    cosine_decay_schedule,
+    exponential_decay,
+    join_schedules,
+    linear_schedule,
+    warmup_constant_schedule,
+    warmup_cosine_decay_schedule,
+    warmup_stable_decay_schedule,
+)
 
 __all__ = [
     "ChainState",
@@ -18,21 +36,56 @@ __all__ = [
     "Moment",
     "State",
     "Transformation",
+    "accumulate",
+    "adabelief",
+    "adadelta",
+    "adafactor",
+    "adagrad",
     "adam",
+    "adamax",
     "adamw",
     "add_decayed_weights",
+    "ademamix",
+    "amsgrad",
     "apply_updates",
+    "average_params",
+    "cautious",
     "chain",
     "clip",
     "clip_by_global_norm",
+    "constant_schedule",
+    "cosine_decay_schedule",
+    "describe",
+    "eval_params",
     "ewa",
+    "exponential_decay",
+    "freeze",
     "global_norm",
+    "inject_hyperparams",
+    "join_schedules",
+    "lamb",
+    "lars",
     "lift",
+    "linear_schedule",
+    "lion",
+    "masked",
+    "metrics",
+    "nadam",
+    "partition",
+    "prodigy",
+    "radam",
     "rmsprop",
     "scale",
     "scale_by_learning_rate",
     "scale_by_momentum",
     "scale_by_rms",
+    "schedule_free_adamw",
     "sgd",
     "sgd_momentum",
+    "sign_sgd",
+    "skip_nonfinite",
+    "skip_spikes",
+    "warmup_constant_schedule",
+    "warmup_cosine_decay_schedule",
+    "warmup_stable_decay_schedule",
 ]

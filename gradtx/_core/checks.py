@@ -11,6 +11,9 @@ from typing import Annotated, Any, ParamSpec, TypeAlias, TypeVar, get_args, get_
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
+
+from gradtx._precision.storage import STORAGES
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -40,7 +43,7 @@ def is_traced(x: Any) -> bool:
     return isinstance(x, jax.core.Tracer)
 
 
-def _is_real_scalar(value: Any) -> bool:
+def is_real_scalar(value: Any) -> bool:
     if isinstance(value, jax.Array | np.ndarray | np.generic):
         kinds = (jnp.floating, jnp.integer)
         return value.shape == () and any(jnp.issubdtype(value.dtype, kind) for kind in kinds)
@@ -59,8 +62,10 @@ class Range:
 
     def __call__(self, name: str, value: Any) -> Any:
         if callable(value) and self.schedulable:
+            for level in getattr(value, "levels", ()):
+                self(f"each value of the schedule for {name}", level)
             return value
-        if not _is_real_scalar(value):
+        if not is_real_scalar(value):
             remedy = f"Convert it with float({value!r})." if isinstance(value, str) else ""
             kinds = "a number or a schedule" if self.schedulable else "a number"
             raise InputError(f"{name} must be {kinds}, but is {value!r}. {remedy}".rstrip())
@@ -80,7 +85,7 @@ class Whole:
     low: int
 
     def __call__(self, name: str, value: Any) -> int:
-        known = _is_real_scalar(value) and not is_traced(value)
+        known = is_real_scalar(value) and not is_traced(value)
         if not (known and float(value).is_integer() and value >= self.low):
             raise InputError(
                 f"{name} must be a fixed whole number of at least {self.low}, but is {value!r}."
@@ -94,16 +99,27 @@ def _flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def _storage(name: str, value: Any) -> str:
+    with contextlib.suppress(TypeError):
+        if value is not None and jnp.dtype(value).name in STORAGES:
+            return jnp.dtype(value).name
+    raise InputError(f"{name} must be one of {', '.join(map(repr, STORAGES))}, but is {value!r}.")
+
+
 Scalar: TypeAlias = float | np.number[Any] | np.ndarray[Any, Any] | jax.Array
 Schedule: TypeAlias = Callable[[Any], Any]
 Hyperparameter: TypeAlias = Scalar | Schedule
 
 Finite = Annotated[Hyperparameter, Range("finite")]
 NonNegative = Annotated[Hyperparameter, Range("finite and at least 0", 0)]
+Positive = Annotated[Hyperparameter, Range("finite and above 0", math.ulp(0))]
+AboveOne = Annotated[Hyperparameter, Range("finite and above 1", math.nextafter(1, 2))]
+PositiveFraction = Annotated[Hyperparameter, Range("above 0 and below 1", math.ulp(0), 1)]
 Limit = Annotated[Hyperparameter, Range("at least 0", 0, closed=True)]
 Fraction = Annotated[Hyperparameter, Range("at least 0 and below 1", 0, 1)]
 Count = Annotated[int, Whole(1)]
 Flag = Annotated[bool, _flag]
+Storage = Annotated[DTypeLike, _storage]
 
 _DTYPE_ARGUMENTS = {"mu_dtype", "accumulator_dtype", "dtype_momentum", "state_dtype"}
 
@@ -136,6 +152,7 @@ def checked(function: Callable[_P, _R]) -> Callable[_P, _R]:
             bound = signature.bind(*args, **kwargs)
         except TypeError as error:
             raise TypeError(f"{function.__name__}: {error}.") from None
+        bound.apply_defaults()
         with blame(function.__name__):
             for name, value in bound.arguments.items():
                 if check := checks[name]:

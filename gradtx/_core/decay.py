@@ -32,7 +32,7 @@ class Decay:
     gain: Any = None
     """1 / weight, formed once for all leaves."""
 
-    def average(self, old: Array, value: Array | float) -> Array:
+    def average(self, old: Array | float, value: Array | float) -> Array:
         """The average `old`, moved on by `value`."""
         return self.keep * old + self.rate * value
 

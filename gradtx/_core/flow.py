@@ -1,6 +1,7 @@
 """One update on its way down a chain."""
 
 import contextlib
+import math
 from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,9 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx._core.checks import InputError
-from gradtx._core.leaves import unbox
-from gradtx._core.lifting import Context, Kernel, Route, Signal, run_rules
+from gradtx._core.lifting import Context, Kernel, Leaf, Route, Signal, run_rules
+from gradtx._core.norms import AxisName, tree_norm
 from gradtx._core.plan import Plan
+from gradtx._core.slots import State
 from gradtx._core.stage import ChainState, Stage, key_of, tick
 
 
@@ -23,6 +25,14 @@ class _Job(NamedTuple):
     target: dict[str, Any]
 
 
+def _multiply(leaf: Leaf, state: State, factor: Array) -> Array:
+    return leaf.direction * factor
+
+
+def _zero_unless(leaf: Leaf, state: State, condition: Array) -> Array:
+    return jnp.where(condition, leaf.direction, 0)
+
+
 class Flow:
     """The signal of every leaf, and the rules that are waiting to act on it.
 
@@ -30,17 +40,24 @@ class Flow:
     """
 
     def __init__(
-        self, plan: Plan, signals: dict[int, Signal], has_params: bool, extra: dict[str, Any]
+        self,
+        plan: Plan,
+        signals: dict[int, Signal],
+        has_params: bool,
+        extra: dict[str, Any],
+        exact: Any,
     ) -> None:
         self.plan = plan
         self.signals = signals
         self.has_params = has_params
         self.extra = extra
+        self.exact = exact
         self.count: Any = None
         """The count of the innermost chain that is running."""
         self.gate: Any = None
         """If set, state changes only where this is true."""
         self._jobs: list[_Job] = []
+        self._norms: dict[Any, Array] = {}
 
     def run(self, stages: Sequence[Stage], state: Any) -> ChainState:
         """Runs a chain. The state that comes back is complete after the next `flush`."""
@@ -57,13 +74,13 @@ class Flow:
                 f"the state belongs to another optimizer: it holds {sorted(state.stages)}, but "
                 f"this one keeps {sorted(wanted)}. Use the optimizer that made it, or call init."
             )
-        outer, self.count = self.count, jnp.asarray(unbox(state.count))
+        outer, self.count = self.count, jnp.asarray(state.count)
         new = {
             key: stage.update(self, state.stages.get(key))
             for key, stage in zip(keys, stages, strict=True)
         }
         count, self.count = tick(self.count, self.gate), outer
-        return ChainState(count, {key: new[key] for key in state.stages}, state.residual)
+        return ChainState(count, {key: new[key] for key in state.stages}, state.exact)
 
     @contextlib.contextmanager
     def gated(self, gate: Array) -> Iterator[None]:
@@ -89,6 +106,29 @@ class Flow:
         self.flush()
         return [self.signals[i].direction for i in members]
 
+    def replace(self, directions: dict[int, Array]) -> None:
+        self._norms.clear()
+        self.signals.update(
+            {i: self.signals[i]._replace(direction=x) for i, x in directions.items()}
+        )
+
+    def multiply(self, members: Sequence[int], factor: Any) -> None:
+        self.queue(Kernel(_multiply), {"factor": factor}, members)
+
+    def zero_unless(self, members: Sequence[int], condition: Array) -> None:
+        self.queue(Kernel(_zero_unless), {"condition": condition}, members)
+
+    def norm(self, members: Sequence[int], axis_name: AxisName) -> Array:
+        """The joint norm of the directions. Waiting multiplications are applied to the result."""
+        if not all(j.kernel.function is _multiply and j.members >= {*members} for j in self._jobs):
+            self.flush()
+        key = tuple(members), axis_name
+        if key not in self._norms:
+            self._norms[key] = tree_norm([self.signals[i].direction for i in members], axis_name)
+        return math.prod(
+            (abs(j.context.numbers["factor"]) for j in self._jobs), start=self._norms[key]
+        )
+
     def queue(
         self,
         kernel: Kernel,
@@ -109,6 +149,7 @@ class Flow:
         jobs, self._jobs = self._jobs, []
         if not jobs:
             return
+        self._norms.clear()
         groups: dict[tuple[int, ...], set[int]] = {(): set(self.signals)}
         for k, job in enumerate(jobs):
             halves = [((*rules, k), xs & job.members) for rules, xs in groups.items()]

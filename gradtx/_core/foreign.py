@@ -61,6 +61,5 @@ class Foreign(Stage):
         tx = optax.with_extra_args_support(self.tx)
         result, new = tx.update(leaves.tree(directions, boxed=True), state, params, **flow.extra)
         results = leaves.split(result, f"the result of {self.name}")
-        for i in members:
-            flow.signals[i] = flow.signals[i]._replace(direction=unbox(results[i]))
+        flow.replace({i: unbox(results[i]) for i in members})
         return new if flow.gate is None else flow.commit(new, state)

@@ -18,11 +18,13 @@ from gradtx._precision.rounding import cast, compute_dtype, real_dtype, widen
 
 
 class Signal(NamedTuple):
-    """What travels down a chain for one leaf. The last two are set by a momentum stage."""
+    """What travels down a chain for one leaf. A momentum stage sets the next two fields."""
 
     direction: Array
     gradient: Array | None = None
     momentum: Array | None = None
+    live: Array | None = None
+    """If false, the leaf has no gradient after all: its state stays, and its direction is 0."""
 
 
 class Kernel(NamedTuple):
@@ -64,10 +66,7 @@ class Leaf:
     def param(self) -> Array:
         """The parameter."""
         if self._param is None:
-            raise _MissingParamsError(
-                f"{self._name} needs the params, but they are None. "
-                "Call update(grads, state, params)."
-            )
+            raise missing_params(self._name)
         return widen(self._param)
 
     def direction_again(self) -> Array:
@@ -81,6 +80,11 @@ class Leaf:
 
 class _MissingParamsError(InputError):
     pass
+
+
+def missing_params(stage: str) -> InputError:
+    message = f"{stage} needs the params, but they are None. Call update(grads, state, params)."
+    return _MissingParamsError(message)
 
 
 def _run(
@@ -101,16 +105,18 @@ def _run(
     def again() -> Array:
         span = slice(start, len(written))
         # The barrier keeps XLA from seeing that this is the same computation.
-        states = lax.optimization_barrier(written[span])
-        return _run(kernels[span], contexts[span], origin, param, stored[span], states)[0].direction
+        states, copy = lax.optimization_barrier((written[span], param))
+        return _run(kernels[span], contexts[span], origin, copy, stored[span], states)[0].direction
 
     for k, (kernel, context) in enumerate(zip(kernels, contexts, strict=True)):
         formats = {
             name: open_slot(name, slot, like, kernel.storage, stored[k][name])
             for name, slot in kernel.slots
         }
-        state = State(stored[k], formats, context.step, context.gate, replay[k] if replay else None)
-        direction, gradient, momentum = signal
+        gates = [gate for gate in (context.gate, signal.live) if gate is not None]
+        gate = functools.reduce(jnp.logical_and, gates) if gates else None
+        state = State(stored[k], formats, context.step, gate, replay[k] if replay else None)
+        direction, gradient, momentum, live = signal
         gradient = direction if gradient is None else gradient
         momentum = direction if momentum is None else momentum
         name = kernel.function.__name__.strip("_")
@@ -119,9 +125,10 @@ def _run(
         result = kernel.function(leaf, state, **numbers, **dict(kernel.options))
         if getattr(result, "shape", None) != like.shape:
             raise ValueError(f"{name} must return a direction of shape {like.shape}: {result!r}.")
+        result = result if live is None else jnp.where(live, result, 0)
         signal = signal._replace(direction=cast(result, dtype))
         if kernel.momentum:
-            signal = Signal(signal.direction, gradient, getattr(state, kernel.momentum))
+            signal = signal._replace(gradient=gradient, momentum=getattr(state, kernel.momentum))
         written.append(state._stored)
         if not kernel.elementwise:
             start, origin = k + 1, signal
@@ -195,7 +202,7 @@ def _naming(path: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"the state for {path!r} {error}") from None
+        raise InputError(str(error).replace("a leaf", repr(path), 1)) from None
     except Exception as error:
         error.add_note(f"gradtx was updating the leaf {path!r}.")
         raise error from None

@@ -146,3 +146,8 @@ class Selection:
 
     def __repr__(self) -> str:
         return repr(self.labels) if self.value is True else f"{self.labels!r} == {self.value!r}"
+
+
+def selecting(mask: Mask) -> tuple[Selection, ...]:
+    """The selections of a stage that acts on `mask`, where `None` means every leaf."""
+    return () if mask is None or mask is True else (Selection(Labels.of(mask)),)

@@ -77,14 +77,47 @@ def _squares(group: Sequence[Array], scale: Any = None) -> Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _sum_together(arrays: tuple[Array, ...], axes: tuple[int, ...]) -> tuple[Array, ...]:
-    """Sums several arrays in one kernel, into which XLA fuses whatever computes them."""
+    """Sums arrays of squares in one kernel, into which XLA fuses whatever computes them."""
     zeros = tuple(np.zeros((), x.dtype) for x in arrays)
+    if len(arrays) == 1:  # XLA splits or hands off what it knows for a plain sum.
+        return (lax.reduce(arrays[0], zeros[0], lambda a, b: a + abs(b), axes),)
     return lax.reduce(arrays, zeros, lambda a, b: tuple(map(lax.add, a, b)), axes)
 
 
 @_sum_together.defjvp
 def _sum_together_jvp(axes: tuple[int, ...], primals: Any, tangents: Any) -> Any:
     return _sum_together(primals[0], axes), tuple(x.sum(axes) for x in tangents[0])
+
+
+def leaf_norms(arrays: tuple[Array, ...], axis_name: AxisName = None) -> list[Array]:
+    """The norm of each of a few arrays of one shape, from one pass over what computes them."""
+    squares, like = tuple(map(square, arrays)), arrays[0]
+    rows = like.size // like.shape[-1] if like.size >= _TINY else 0
+    fold = next((n for n in (16, *range(8, 33)) if rows and rows % n == 0), None)
+    if fold and on_one_device(like) and jax.default_backend() == "cpu":
+        # This sum is vectorised and fused. A plain one would first write out its operand.
+        folded = tuple(x.reshape(-1, fold, like.shape[-1]) for x in squares)
+        squares = _sum_together(folded, (1,))
+    elif like.size < _TINY and on_one_device(like):
+        squares = _sum_together(squares, tuple(range(like.ndim)))
+    sums = [(x.sum(), shard_axes(x, axis_name)) for x in squares]
+    return [sqrt(lax.psum(x, axes) if axes else x) for x, axes in sums]
+
+
+def require_whole(x: Array) -> None:
+    """Refuses one shard of a leaf, for rules that need all of it."""
+    if varying := sorted(jax.typeof(x).manual_axis_type.varying, key=str):
+        raise InputError(
+            f"a leaf differs between the shards of {varying}, but this rule needs whole leaves. "
+            "Call update outside shard_map, where jit partitions it. If each shard holds the "
+            "gradient of its own batch, average them first with lax.pmean."
+        )
+
+
+def leaf_rms(x: Array) -> Array:
+    """The root mean square of a whole leaf."""
+    require_whole(x)
+    return leaf_norms((x,))[0] * max(x.size, 1) ** -0.5
 
 
 def _shrink(dtype: Any) -> float:
@@ -98,11 +131,11 @@ def tree_norm(arrays: Sequence[Array], axis_name: AxisName = None) -> Array:
 
     There are two sums of squares: the plain one, and one of shrunken values for when it overflows.
     """
-    arrays = [widen(x) for x in arrays]
     dtype = jnp.dtype("f8" if any(jnp.finfo(x.dtype).bits > 32 for x in arrays) else "f4")
     local = all(map(on_one_device, arrays))
 
     def sums(group: list[Array], nudge: Any = 1.0) -> tuple[Array, Array]:
+        group = [widen(x) for x in group]
         own = _shrink(group[0].dtype)
         both = _squares(group), _squares(group, own * nudge)
         if local and group[0].size < _TINY:
@@ -123,7 +156,8 @@ def tree_norm(arrays: Sequence[Array], axis_name: AxisName = None) -> Array:
 
     # Small leaves of one shape are added entry by entry first, so that they share a kernel.
     small = [x for x in arrays if local and x.size <= _SMALL]
-    large = [x for x in arrays if not (local and x.size <= _SMALL)]
+    # Without the barrier, a later rule would share these squares, and XLA would write them out.
+    large = [lax.optimization_barrier(x) for x in arrays if not (local and x.size <= _SMALL)]
     groups = [[small[i] for i in batch] for batch in batches((x.shape, x.dtype) for x in small)]
     shared = jax.jit(sums)
     pairs = [(group[0], *shared(group)) for group in groups]

@@ -7,22 +7,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx._core.checks import InputError, blame
+from gradtx._core.checks import InputError, blame, is_traced
 from gradtx._core.flow import Flow
-from gradtx._core.leaves import Leaves, Tree, is_inexact, rebox
+from gradtx._core.leaves import Leaves, Tree, is_inexact
 from gradtx._core.lifting import Kernel, Leaf, Signal
 from gradtx._core.plan import Plan
 from gradtx._core.slots import Moment, State, first_moment
-from gradtx._core.stage import ChainState, Stage
-from gradtx._precision.rounding import cast, compensate, is_narrow
+from gradtx._core.stage import ChainState, Stage, walk
+from gradtx._precision.compensation import exact_weight, update_toward
+from gradtx._precision.rounding import cast, is_narrow
 
 
 def _compensate(leaf: Leaf, state: State) -> Array:
     assert leaf._param is not None
-    update, state.residual = compensate(
-        leaf.param, leaf.direction, state.residual, leaf._param.dtype
-    )
-    return update
+    dtype = leaf._param.dtype
+    state.exact = exact_weight(leaf.param, state.exact, dtype) + leaf.direction
+    return update_toward(leaf.param, state.exact, dtype)
 
 
 def _no_update(param: Any, gradient: Any) -> Array | None:
@@ -51,12 +51,12 @@ class Pipeline:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Pipeline):
             return NotImplemented
-        ours, structure = jax.tree.flatten((self.stages, self.series))
-        theirs, other_structure = jax.tree.flatten((other.stages, other.series))
-        return structure == other_structure and all(  # type: ignore[operator]
-            a is b or (not isinstance(a, jax.Array) and not isinstance(b, jax.Array) and a == b)
-            for a, b in zip(ours, theirs, strict=True)
-        )
+        if self._is_traced() or other._is_traced():
+            return self is other
+        return (self.stages, self.series) == (other.stages, other.series)
+
+    def _is_traced(self) -> bool:
+        return any(map(is_traced, jax.tree.leaves([s.numbers for s in walk(self.stages)])))
 
     def plan(self, tree: Tree) -> Plan:
         leaves = Leaves(tree)
@@ -76,15 +76,13 @@ class Pipeline:
         with blame(self.name):
             plan = self.plan(params)
             leaves, state = plan.leaves, plan.init(self.stages)
-            residual = {
-                i: rebox(leaves.raw[i], first_moment(Moment(), leaves.arrays[i], "float32"))
-                for i in self._narrow(plan)
-            }
+            narrow = {i: leaves.arrays[i] for i in self._narrow(plan)}
+            exact = {i: first_moment(Moment(), x, "float32", x) for i, x in narrow.items()}
         if not len(leaves):
             # optax.tree_map_params learns the layout from a leafless tree. Only a leaf here
-            # matches both a residual and its absence.
-            return state._replace(residual=jnp.zeros(()))
-        return state._replace(residual=leaves.tree(residual) if residual else None)
+            # matches both a tree and its absence.
+            return state._replace(exact=jnp.zeros(()))
+        return state._replace(exact=leaves.tree(exact, boxed=True) if exact else None)
 
     def update(
         self, grads: Tree, state: ChainState, params: Tree, extra: dict[str, Any]
@@ -94,7 +92,7 @@ class Pipeline:
             leaves = plan.leaves
             gradients = leaves.arrays if params is None else leaves.match(grads, "gradient")
             signals = {i: Signal(gradients[i]) for i in plan.trained if gradients[i] is not None}
-            flow = Flow(plan, signals, params is not None, extra)
+            flow = Flow(plan, signals, params is not None, extra, getattr(state, "exact", None))
             new = flow.run(self.stages, state)
             finished = self._finish(flow, state)
             flow.flush(last=True)
@@ -103,7 +101,7 @@ class Pipeline:
             if i not in flow.signals:
                 updates[i] = _no_update(param, gradients[i])
             elif params is None and is_narrow(param.dtype) and plan.stepped:
-                updates[i] = flow.signals[i].direction  # No residual: the params are not narrow.
+                updates[i] = flow.signals[i].direction  # The params are wider than this gradient.
             else:
                 updates[i] = cast(flow.signals[i].direction, param.dtype)
         return leaves.tree(updates, boxed=True), new._replace(**finished)
@@ -112,15 +110,15 @@ class Pipeline:
         """Lines up the compensation of steps on narrow weights."""
         leaves, finished = flow.plan.leaves, dict[str, Any]()
         narrow = [i for i in self._narrow(flow.plan) if i in flow.signals]
-        if state.residual is not None and len(leaves):
+        if state.exact is not None and len(leaves):
             if not flow.has_params:
                 raise InputError(
                     "the params are None, but small steps on float16 or bfloat16 weights would be "
                     "lost without them. Call update(grads, state, params)."
                 )
             flow.count = state.count
-            kernel = Kernel(_compensate, slots=(("residual", Moment()),))
-            flow.queue(kernel, {}, narrow, {"residual": state.residual}, finished)
+            kernel = Kernel(_compensate, slots=(("exact", Moment()),))
+            flow.queue(kernel, {}, narrow, {"exact": state.exact}, finished)
         elif narrow and flow.has_params:
             raise InputError(
                 f"the parameter {leaves.paths[narrow[0]]!r} is {leaves.arrays[narrow[0]].dtype}, "

@@ -26,7 +26,8 @@ def check_order(route: Sequence[Stage], where: str = "", complete: bool = False)
             if flip:
                 raise InputError(
                     f"{stage.name} comes after the learning rate, {flip!r}{where}, so it would "
-                    "push the wrong way and weights would grow. Move it before the learning rate."
+                    "push uphill, and the loss or the weights would grow. "
+                    "Move it before the learning rate."
                 )
         if stage.role is Role.RATE:
             rate = stage

@@ -1,7 +1,7 @@
 """A stage that is written for one array."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -53,8 +53,8 @@ class Rule(Stage):
         moment = slot if isinstance(slot, Moment) else declared(slot, widen(param))
         if not isinstance(moment, Moment):
             return moment
-        value = None
-        if moment.initial:
+        value = param if moment.initial == "param" else None
+        if moment.initial and value is None:
             value = value_at((dict(self.options) | self.numbers)[moment.initial], jnp.int32(0))
         return rebox(box, first_moment(moment, param, self.storage, value))
 
@@ -86,10 +86,15 @@ class Rule(Stage):
         return Stage.__repr__(dataclasses.replace(self, options=self.options + storage))
 
 
+def fixed_if_zero(setting: Any) -> Any:
+    """A known zero as the int 0, which reaches the rule as it is, so that it can drop a term."""
+    return 0 if isinstance(setting, float) and setting == 0 else setting
+
+
 def make_rule(
     function: Callable[..., Array],
     settings: dict[str, Any] | None = None,
-    state: dict[str, Slot] | None = None,
+    state: Mapping[str, Slot] | None = None,
     *,
     kind: type[Rule] = Rule,
     **fields: Any,

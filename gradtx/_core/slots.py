@@ -23,7 +23,8 @@ class Moment:
 
     Args:
         squares: Whether it holds squared magnitudes, which are real and never negative.
-        initial: The name of the setting that holds its first value. Without one it starts at 0.
+        initial: The name of the setting that holds its first value, or "param" to start as a
+            copy of the parameter. Without one it starts at 0.
     """
 
     squares: bool = False
@@ -73,13 +74,18 @@ def open_slot(name: str, slot: Slot, param: Array, storage: str, stored: Any) ->
     expected = layout.shapes(param.shape) if layout else slot
     if (got := jax.tree.map(_kind, found)) != (wanted := jax.tree.map(_kind, expected)):
         raise InputError(
-            f"holds {got} as {name!r}, but this optimizer keeps {wanted} for a parameter of shape "
-            f"{param.shape}. It was made for another model, optimizer or storage format: use the "
+            f"the state for a leaf holds {got} as {name!r}, but this optimizer keeps {wanted}. "
+            "It was made for another model, optimizer or storage format: use the "
             "settings that it was saved with, or call init again."
         )
     if layout and layout.packed:
         return layout
     return None if found is None else Format(found.dtype)
+
+
+def read_moment(stored: Any, param: Array) -> Array:
+    """The value of a stored `Moment()` of `param`, outside any rule."""
+    return jnp.asarray(_bare(stored))
 
 
 class State:

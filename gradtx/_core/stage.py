@@ -41,8 +41,31 @@ class ChainState(NamedTuple):
     """The number of updates so far."""
     stages: dict[str, Any]
     """The state of each stage that has any, by position and name."""
-    residual: Any = None
-    """For weights narrower than float32, the part of past steps that they have yet to take."""
+    exact: Any = None
+    """For weights narrower than float32, the digits that rounding takes from them."""
+
+    @property
+    def hyperparams(self) -> dict[str, Any]:
+        """The values that `inject_hyperparams` keeps. Assign to an entry to change it."""
+        for _, _, state in stage_states(self):
+            if "hyperparams" in state:
+                return state["hyperparams"]
+        raise AttributeError(
+            "the state has no hyperparams: wrap the factory in inject_hyperparams."
+        )
+
+
+def stage_states(tree: Any) -> Iterator[tuple[ChainState, str, dict[str, Any]]]:
+    """The chain, key and state of each gradtx stage anywhere in `tree`, in the order they act."""
+    for chain in jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, ChainState)):
+        if isinstance(chain, ChainState):
+            for key in sorted(chain.stages, key=lambda key: int(key.partition("_")[0])):
+                state = chain.stages[key]
+                if key.split("_")[1] == "foreign":
+                    yield from stage_states(state)
+                else:
+                    yield chain, key, state
+                    yield from stage_states(state.get("inner"))
 
 
 def value_at(hyperparameter: Any, count: Any) -> Any:
@@ -71,7 +94,7 @@ class _Fields:
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Stage(_Fields):
-    """One step of a chain. It is a pytree whose leaves are its hyperparameters."""
+    """One step of a chain: its settings, and what it does to a `Flow`."""
 
     name: str
     numbers: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -87,9 +110,6 @@ class Stage(_Fields):
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, kw_only=True, repr=False)(cls)
-        data = ["numbers", "inner"]
-        meta = [field.name for field in dataclasses.fields(cls) if field.name not in data]
-        jax.tree_util.register_dataclass(cls, data, meta)
 
     def has_state(self) -> bool:
         return True
@@ -105,6 +125,10 @@ class Stage(_Fields):
     def descends(self) -> bool:
         """Whether the stage is a whole optimizer from another library."""
         return False
+
+    def summary(self, plan: "Plan", leaf: int) -> str:
+        """A word or two on what the stage does to that leaf."""
+        return self.name.removeprefix("scale_by_")
 
     def option(self, name: str) -> Any:
         return dict(self.options)[name]

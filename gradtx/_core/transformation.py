@@ -85,13 +85,13 @@ def stages_of(tx: Any) -> tuple[Stage, ...]:
     raise InputError(f"expected an (init, update) pair, but got {tx!r}.{remedy}")
 
 
-def assemble(stages: Iterable[Stage], name: str = "", series: bool = False) -> Transformation:
-    """The transformation that runs `stages`. Errors speak of `name`, or else of the last stage."""
+def assemble(stages: Iterable[Stage], name: str, series: bool = False) -> Transformation:
+    """The transformation that runs `stages`. Its errors speak of `name`."""
     stages = tuple(stages)
     everything = list(walk(stages))
     for selections in {stage.selections for stage in everything}:
         check_order([stage for stage in everything if {*selections}.issuperset(stage.selections)])
-    pipeline = Pipeline(stages, name or stages[-1].name, series)
+    pipeline = Pipeline(stages, name, series)
     return Transformation(_Init(pipeline), _Update(pipeline))
 
 
@@ -169,9 +169,8 @@ def lift(
                 settings[name] = dataclasses.replace(value, keep=keep)
             elif isinstance(value, np.floating | np.ndarray | jax.Array):
                 settings[name] = check_as(Finite, name, value)
-        return assemble(
-            [make_rule(rule, settings, state, momentum=momentum, elementwise=elementwise)]
-        )
+        stage = make_rule(rule, settings, state, momentum=momentum, elementwise=elementwise)
+        return assemble([stage], stage.name)
 
 
 @functools.partial(jax.jit, inline=True)

@@ -46,17 +46,3 @@ def round_to(x: Array, dtype: Any) -> Array:
     # reduce_precision flushes subnormals to zero, but float16 arithmetic keeps them.
     spacing = float(info.smallest_subnormal)
     return jnp.where(jnp.abs(x) < float(info.tiny), jnp.round(x / spacing) * spacing, rounded)
-
-
-def compensate(param: Array, step: Array, residual: Array, dtype: Any) -> tuple[Array, Array]:
-    """Splits `step + residual` into an update for a weight of `dtype` and what is left over.
-
-    This is Kahan summation, arranged so that the caller does the addition.
-    """
-    wanted = step + residual
-    target = round_to(param + wanted, dtype)
-    finite = jnp.isfinite(target)
-    update = round_to(jnp.where(finite, target - param, wanted), dtype)
-    update = jnp.where(step == 0, 0, update)  # A skipped step moves nothing, even at a tie.
-    moved = round_to(param + update, dtype) - param
-    return update, jnp.where(finite, wanted - moved, 0)

@@ -9,6 +9,8 @@ from jax import Array
 
 from gradtx._precision.rounding import cast, compute_dtype, real_dtype
 
+STORAGES = ("float32",)
+
 
 @dataclasses.dataclass(frozen=True)
 class Format:

@@ -16,7 +16,6 @@ from gradtx._core.rule import make_rule
 from gradtx._core.slots import State
 from gradtx._core.stage import Stage
 from gradtx._core.transformation import transformation
-from gradtx._stages.scaling import multiply
 
 
 def _clip(leaf: Leaf, state: State, max_delta: Array) -> Array:
@@ -58,8 +57,9 @@ class ClipByGlobalNorm(Stage):
         return {"last_norm": jnp.zeros((), jnp.float32)}
 
     def update(self, flow: Flow, state: Any) -> Any:
-        norm = tree_norm(flow.directions(flow.select(self)), self.option("axis_name"))
-        multiply(flow, self, shrink_factor(norm, self.number("max_norm", flow)))
+        members = flow.select(self)
+        norm = flow.norm(members, self.option("axis_name"))
+        flow.multiply(members, shrink_factor(norm, self.number("max_norm", flow)))
         return flow.commit({"last_norm": norm}, state)
 
 

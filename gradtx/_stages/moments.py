@@ -3,11 +3,11 @@
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx._core.checks import Flag, Fraction, NonNegative, checked
+from gradtx._core.checks import Flag, Fraction, NonNegative, Storage, checked
 from gradtx._core.decay import Decay
 from gradtx._core.lifting import Leaf
 from gradtx._core.norms import divide, sqrt, square
-from gradtx._core.rule import make_rule
+from gradtx._core.rule import fixed_if_zero, make_rule
 from gradtx._core.slots import Moment, Slot, State
 from gradtx._core.stage import Stage
 from gradtx._core.transformation import Transformation, assemble, stages_of, transformation
@@ -18,12 +18,13 @@ def _scale_by_momentum(leaf: Leaf, state: State, decay: Decay, nesterov: bool) -
     return decay.look_ahead(state.mu, leaf.direction) if nesterov else decay.correct(state.mu)
 
 
-def _momentum(name: str, decay: Decay, nesterov: bool) -> Stage:
+def _momentum(name: str, decay: Decay, nesterov: bool, storage: Storage) -> Stage:
     return make_rule(
         _scale_by_momentum,
         {"decay": decay, "nesterov": nesterov},
         {"mu": Moment()},
         name=name,
+        storage=storage,
         momentum="mu",
         elementwise=True,
     )
@@ -31,7 +32,11 @@ def _momentum(name: str, decay: Decay, nesterov: bool) -> Stage:
 
 @transformation
 def scale_by_momentum(
-    decay: Fraction = 0.9, bias_correction: Flag = False, *, nesterov: Flag = False
+    decay: Fraction = 0.9,
+    bias_correction: Flag = False,
+    *,
+    nesterov: Flag = False,
+    storage: Storage = "float32",
 ) -> Stage:
     """Replaces the direction x with its moving average, V ← βV + (1-β)x.
 
@@ -41,17 +46,24 @@ def scale_by_momentum(
         decay: β.
         bias_correction: Whether to divide by 1 - βᵗ, which undoes the start at zero.
         nesterov: Whether to look one step ahead, with βV + (1-β)x.
+        storage: How V is kept between steps: "float32", "bfloat16" or "int8".
     """
-    return _momentum("scale_by_momentum", Decay(decay, bias_correction), nesterov)
+    return _momentum("scale_by_momentum", Decay(decay, bias_correction), nesterov, storage)
 
 
-def heavy_ball(decay: Fraction | None, nesterov: bool) -> list[Stage]:
+def heavy_ball(decay: Fraction | None, nesterov: bool, storage: Storage) -> list[Stage]:
     """Momentum that sums where `scale_by_momentum` averages: V ← βV + x. No stage for `None`."""
-    return [] if decay is None else [_momentum("heavy_ball", Decay(decay, rate=1.0), nesterov)]
+    return (
+        []
+        if decay is None
+        else [_momentum("heavy_ball", Decay(decay, rate=1.0), nesterov, storage)]
+    )
 
 
 @checked
-def ewa(decay: Fraction = 0.9, bias_correction: Flag = True) -> Transformation:
+def ewa(
+    decay: Fraction = 0.9, bias_correction: Flag = True, *, storage: Storage = "float32"
+) -> Transformation:
     """The exponentially weighted average of any series: V ← βV + (1-β)x.
 
     It averages over about 1/(1-β) values. `update(x, state)` returns the average so far.
@@ -68,7 +80,9 @@ def ewa(decay: Fraction = 0.9, bias_correction: Flag = True) -> Transformation:
         >>> round(float(smooth), 3)
         14.0
     """
-    return assemble(stages_of(scale_by_momentum(decay, bias_correction)), "ewa", series=True)
+    return assemble(
+        stages_of(scale_by_momentum(decay, bias_correction, storage=storage)), "ewa", series=True
+    )
 
 
 def _scale_by_rms(
@@ -77,7 +91,7 @@ def _scale_by_rms(
     decay: Decay,
     eps: Array,
     initial_scale: Array,
-    eps_root: Array | None,
+    eps_root: Array | int,
     eps_in_sqrt: bool,
     centered: bool,
     guard: bool,
@@ -93,7 +107,7 @@ def _scale_by_rms(
         sample = square(leaf.gradient)
     state.nu = decay.average(state.nu, sample)
     power = decay.correct(state.nu)
-    power = power + eps_root if eps_root is not None else power
+    power = power if isinstance(eps_root, int) else power + eps_root
     root = sqrt(power + eps) if eps_in_sqrt else sqrt(power) + eps
     return divide(leaf.direction, root) if guard else leaf.direction / root
 
@@ -108,6 +122,7 @@ def scale_by_rms(
     *,
     eps_root: NonNegative = 0.0,
     centered: Flag = False,
+    storage: Storage = "float32",
 ) -> Stage:
     """Divides the direction by √S + ε, where S ← βS + (1-β)g² and g is the gradient.
 
@@ -119,6 +134,7 @@ def scale_by_rms(
         bias_correction: Whether to divide S by 1 - βᵗ, which undoes the start at zero.
         eps_root: Added to S under the root, whatever `eps_in_sqrt` is.
         centered: Whether S is the variance of g rather than its mean square.
+        storage: How S is kept between steps: "float32", "bfloat16" or "int8".
     """
     state: dict[str, Slot] = {"nu": Moment(squares=True, initial="initial_scale")}
     return make_rule(
@@ -127,11 +143,12 @@ def scale_by_rms(
             "decay": Decay(decay, bias_correction),
             "eps": eps,
             "initial_scale": initial_scale,
-            "eps_root": None if isinstance(eps_root, float) and not eps_root else eps_root,
+            "eps_root": fixed_if_zero(eps_root),
             "eps_in_sqrt": eps_in_sqrt,
             "centered": centered,
             "guard": not (isinstance(eps, float) and eps > 1e-37),
         },
         state | {"mean": Moment()} if centered else state,
+        storage=storage,
         elementwise=True,
     )

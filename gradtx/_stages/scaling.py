@@ -1,4 +1,4 @@
-"""Stages that multiply the direction by a number, and weight decay."""
+"""Stages without moments that rescale the direction, and weight decay."""
 
 from typing import Any
 
@@ -7,22 +7,22 @@ from jax import Array
 
 from gradtx._core.checks import Finite, Flag, NonNegative
 from gradtx._core.flow import Flow
-from gradtx._core.lifting import Kernel, Leaf
-from gradtx._core.masks import Labels, Mask, Selection
+from gradtx._core.lifting import Leaf
+from gradtx._core.masks import Mask, selecting
+from gradtx._core.norms import AxisName, divide, leaf_norms, leaf_rms
 from gradtx._core.plan import Plan
-from gradtx._core.rule import make_rule
+from gradtx._core.rule import fixed_if_zero, make_rule
 from gradtx._core.slots import State
 from gradtx._core.stage import Role, Stage
 from gradtx._core.transformation import transformation
 
 
-def _scale(leaf: Leaf, state: State, step_size: Array) -> Array:
-    return leaf.direction * step_size
+class Scale(Stage):
+    def has_state(self) -> bool:
+        return False
 
-
-def multiply(flow: Flow, stage: Stage, factor: Any) -> None:
-    """Multiplies the direction of every leaf of `stage` by `factor`."""
-    flow.queue(Kernel(_scale), {"step_size": factor}, flow.select(stage))
+    def update(self, flow: Flow, state: Any) -> None:
+        flow.multiply(flow.select(self), self.number("step_size", flow))
 
 
 @transformation
@@ -32,7 +32,7 @@ def scale(step_size: Finite) -> Stage:
         role = Role.SCALE
     else:
         role = Role.NONE if step_size > 0 else Role.NEGATE if step_size in (0, -1) else Role.RATE
-    return make_rule(_scale, {"step_size": step_size}, role=role, elementwise=True)
+    return Scale(name="scale", numbers={"step_size": step_size}, role=role)
 
 
 class LearningRate(Stage):
@@ -43,7 +43,7 @@ class LearningRate(Stage):
 
     def update(self, flow: Flow, state: Any) -> Any:
         rate = self.number("learning_rate", flow)
-        multiply(flow, self, -rate if self.role is Role.RATE else rate)
+        flow.multiply(flow.select(self), -rate if self.role is Role.RATE else rate)
         return flow.commit({"last_rate": rate}, state)
 
 
@@ -63,8 +63,12 @@ def scale_by_learning_rate(learning_rate: NonNegative, *, flip_sign: Flag = True
     )
 
 
-def _add_decayed_weights(leaf: Leaf, state: State, weight_decay: Array) -> Array:
-    return leaf.direction + weight_decay * leaf.param
+def _add_decayed_weights(leaf: Leaf, state: State, weight_decay: Array | int) -> Array:
+    return (
+        leaf.direction
+        if isinstance(weight_decay, int)
+        else leaf.direction + weight_decay * leaf.param
+    )
 
 
 @transformation
@@ -80,8 +84,65 @@ def add_decayed_weights(weight_decay: NonNegative = 0.0, mask: Mask = None) -> S
     """
     return make_rule(
         _add_decayed_weights,
-        {"weight_decay": weight_decay},
-        selections=() if mask is None else (Selection(Labels.of(mask)),),
+        {"weight_decay": fixed_if_zero(weight_decay)},
+        selections=selecting(mask),
         role=Role.UPHILL,
         elementwise=True,
     )
+
+
+def _sign(leaf: Leaf, state: State) -> Array:
+    return jnp.sign(leaf.direction)
+
+
+def sign() -> Stage:
+    return make_rule(_sign, elementwise=True)
+
+
+def _scale_by_trust_ratio(
+    leaf: Leaf, state: State, coefficient: Array, eps: Array, axis_name: AxisName
+) -> Array:
+    weight, direction = leaf_norms((leaf.param, leaf.direction_again()), axis_name)
+    ratio = divide(coefficient * weight, direction + eps)
+    return leaf.direction * jnp.where((weight == 0) | (direction == 0), 1, ratio)
+
+
+def scale_by_trust_ratio(
+    axis_name: AxisName, coefficient: Any = 1.0, eps: Any = 0.0, mask: Mask = None
+) -> Stage:
+    """Gives each leaf's direction `coefficient` times the norm of its parameter."""
+    settings = {"coefficient": coefficient, "eps": eps, "axis_name": axis_name}
+    return make_rule(_scale_by_trust_ratio, settings, selections=selecting(mask))
+
+
+def _cautious(leaf: Leaf, state: State, min_share: Array) -> Array:
+    def agrees(direction: Array) -> Array:
+        # The signs are compared, since a product of two small values would underflow.
+        same = jnp.real(jnp.sign(direction) * jnp.conj(jnp.sign(leaf.gradient))) > 0
+        return same.astype(min_share.dtype)
+
+    share = leaf_rms(agrees(leaf.direction_again())) ** 2
+    return jnp.where(agrees(leaf.direction) > 0, leaf.direction, 0) * divide(
+        1, jnp.maximum(share, min_share)
+    )
+
+
+@transformation
+def cautious(min_share: NonNegative = 1e-3) -> Stage:
+    """Drops the entries of the direction that point against the gradient, and scales up the rest.
+
+    It goes after the moment stages, and before weight decay and the learning rate.
+
+    Args:
+        min_share: Each leaf is divided by the share of its entries that remain, or by this if it
+            is larger.
+
+    Example:
+        >>> tx = gradtx.chain(
+        ...     gradtx.scale_by_momentum(0.9, bias_correction=True),
+        ...     gradtx.scale_by_rms(0.999, bias_correction=True),
+        ...     gradtx.cautious(),
+        ...     gradtx.scale_by_learning_rate(1e-3),
+        ... )
+    """
+    return make_rule(_cautious, {"min_share": min_share}, role=Role.UPHILL)

@@ -1,0 +1,70 @@
+"""Weights for evaluation that differ from the ones being trained."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from gradtx._core.checks import Fraction, InputError, checked
+from gradtx._core.decay import Decay
+from gradtx._core.leaves import Leaves, Tree, rebox, unbox
+from gradtx._core.lifting import Leaf
+from gradtx._core.rule import make_rule
+from gradtx._core.slots import Moment, State, read_moment
+from gradtx._core.stage import stage_states
+from gradtx._core.transformation import transformation
+from gradtx._precision.rounding import widen
+
+
+def _average_params(leaf: Leaf, state: State, decay: Decay) -> Array:
+    # The corrected average is what is kept, so weights that stand still are averaged exactly.
+    state.average += decay.correct(decay.rate) * (
+        leaf.param - state.average + leaf.direction_again()
+    )
+    # Never true. It makes XLA finish reading the old weights before it overwrites them.
+    return jnp.where(leaf.count < 0, state.average, leaf.direction)
+
+
+@transformation
+def average_params(tx: optax.GradientTransformation, decay: Fraction = 0.999) -> list[Any]:
+    """Runs `tx`, and keeps a bias-corrected moving average of the weights after each step.
+
+    Training is unchanged. `eval_params` reads the average, which is kept in at least float32.
+
+    Example:
+        >>> tx = gradtx.average_params(gradtx.sgd(1.0), 0.5)
+        >>> params = jnp.zeros(())
+        >>> state = tx.init(params)
+        >>> for grads in [-1.0, -3.0]:
+        ...     updates, state = tx.update(grads, state, params)
+        ...     params = gradtx.apply_updates(params, updates)
+        >>> float(params), round(float(gradtx.eval_params(state, params)), 3)
+        (4.0, 3.0)
+    """
+    state = {"average": Moment(initial="param")}
+    return [tx, make_rule(_average_params, {"decay": Decay(decay, bias_correction=True)}, state)]
+
+
+@checked
+def eval_params(state: Any, params: Tree) -> Tree:
+    """The weights to evaluate and ship, from `average_params` or `schedule_free_adamw`.
+
+    They have the structure and dtypes of `params`. Leaves that neither covers are as in `params`.
+    """
+    leaves = Leaves(params)
+    sources = [s for _, _, s in stage_states(state) if "eval_gain" in s or "average" in s]
+    if not sources:
+        raise InputError(
+            "the state holds no weights for evaluation. Wrap the optimizer in average_params."
+        )
+    result = list(leaves.raw)
+    for source in sources:
+        column = leaves.split(source["lead" if "eval_gain" in source else "average"], "the state")
+        for i, (param, stored) in enumerate(zip(leaves.arrays, column, strict=True)):
+            if stored is not None and param is not None:
+                value = read_moment(stored, param)
+                if "eval_gain" in source:
+                    value = widen(param) + unbox(source["eval_gain"]).astype(value.dtype) * value
+                result[i] = rebox(result[i], value.astype(param.dtype))
+    return leaves.treedef.unflatten(result)
