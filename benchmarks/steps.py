@@ -27,6 +27,53 @@ PLAIN = {
 }
 
 
+def ours_or(theirs, ours):
+    return lambda library: ours() if library is gradtx else theirs()
+
+
+def named(name, *args):
+    """The optimizer of this name, which Optax may keep in contrib."""
+    return lambda library: (getattr(library, name, None) or getattr(optax.contrib, name))(*args)
+
+
+def accumulating(inner):
+    return ours_or(
+        lambda: optax.MultiSteps(inner(optax), 8), lambda: gradtx.accumulate(inner(gradtx), 8)
+    )
+
+
+def guarded(inner, guard=gradtx.skip_nonfinite):
+    return ours_or(lambda: optax.apply_if_finite(inner(optax), 9), lambda: guard(inner(gradtx)))
+
+
+def optax_average():
+    """`optax.ema` over the new weights, which is how Optax's users average them."""
+    ema = optax.ema(0.999)
+
+    def update(updates, state, params):
+        return updates, ema.update(optax.apply_updates(params, updates), state)[1]
+
+    return optax.GradientTransformation(ema.init, update)
+
+
+ADAMW = named("adamw", 1e-3)
+OTHERS = "nadam amsgrad adamax radam adabelief ademamix adagrad adadelta lion sign_sgd lars prodigy"
+CATALOGUE = {
+    "lamb": named("lamb", 1e-3),
+    "adafactor": named("adafactor", 1e-3),
+    "accumulate(adamw, 8)": accumulating(ADAMW),
+    "accumulate(clip + adamw, 8)": accumulating(clip_adamw),
+    "skip_nonfinite(adamw)": guarded(ADAMW),
+    "skip_nonfinite(clip + adamw)": guarded(clip_adamw),
+    "skip_spikes(adamw)": guarded(ADAMW, gradtx.skip_spikes),
+    "average_params(adamw)": ours_or(
+        lambda: optax.chain(ADAMW(optax), optax_average()),
+        lambda: gradtx.average_params(ADAMW(gradtx)),
+    ),
+    **{name: named(name, 1e-3) for name in [*OTHERS.split(), "schedule_free_adamw"]},
+}
+
+
 def pair(make, tree, **options):
     return [Step(library, make(library), SHAPES[tree], **options) for library in LIBRARIES]
 
@@ -42,11 +89,27 @@ def plain():
                 yield (
                     *(tree, name, ms(times[:, 0]), ms(times[:, 1]), f"{ratio(times):.2f}×"),
                     f"{share:.0%} of {stream.bytes / np.median(times[:, 2]) / 1e9:.0f} GB/s",
-                    " / ".join(f"{s.scratch() / nbytes(s.params):.1%}" for s in (theirs, ours)),
+                    scratch([theirs, ours]),
                 )
 
     header = ["tree", "optimizer", "Optax ms", "gradtx ms", "ratio", "bandwidth", "scratch"]
     table("Jitted step", header, rows())
+
+
+def scratch(steps):
+    return " / ".join(f"{step.scratch() / nbytes(step.params):.1%}" for step in steps)
+
+
+def catalogue():
+    def rows():
+        for name, make in CATALOGUE.items():
+            steps = pair(make, "wide")
+            times = in_turns(steps, rounds=7, multiple=8 if "accumulate" in name else 1)
+            yield name, ms(times[:, 0]), ms(times[:, 1]), f"{ratio(times):.2f}×", scratch(steps)
+
+    table(
+        "Jitted step, wide tree", ["optimizer", "Optax ms", "gradtx ms", "ratio", "scratch"], rows()
+    )
 
 
 def first_call():
@@ -76,7 +139,7 @@ def no_jit():
     table("Without jit", ["tree", "optimizer", "Optax ms", "gradtx ms", "ratio"], rows())
 
 
-SECTIONS = {section.__name__: section for section in (plain, first_call, no_jit)}
+SECTIONS = {section.__name__: section for section in (plain, catalogue, first_call, no_jit)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -53,7 +53,7 @@ class Step:
             return library.apply_updates(params, updates), state
 
         self.params, self.grads = fill(shapes, 0, dtype), fill(shapes, 1, dtype)
-        self.state = tx.init(self.params)
+        self.state = jax.tree.map(jnp.copy, tx.init(self.params))  # Some alias the params.
         self.step = jax.jit(step, donate_argnums=(0, 1)) if jit else step
 
     def __call__(self):

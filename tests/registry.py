@@ -27,6 +27,9 @@ def optax_sgd_momentum(rate, decay=0.9):
 
 
 ADAM = {"b1": 0.5, "b2": 0.8, "eps": 1e-2, "eps_root": 1e-3}
+MASK = {"hidden": {"kernel": True, "bias": False}, "gain": True}
+DECAY = {"weight_decay": 0.3, "mask": MASK}
+OTHER_DECAY = {"weight_decay": 0.3, "weight_decay_mask": MASK}
 OPTIMIZERS = {
     "sgd": Entry(
         gradtx.sgd, 0.1, optax.sgd, ({"momentum": 0.8}, {"momentum": 0.5, "nesterov": True})
@@ -45,17 +48,81 @@ OPTIMIZERS = {
     "adam": Entry(
         gradtx.adam, 0.05, optax.adam, (ADAM, {"nesterov": True}, {"b1": 0.0, "b2": 0.0})
     ),
-    "adamw": Entry(
-        gradtx.adamw,
+    "adamw": Entry(gradtx.adamw, 0.05, optax.adamw, (ADAM | DECAY,)),
+    "nadam": Entry(gradtx.nadam, 0.05, optax.nadam, (ADAM,)),
+    "amsgrad": Entry(
+        gradtx.amsgrad,
         0.05,
-        optax.adamw,
+        optax.amsgrad,
+        (ADAM, {"bias_correction_mu": False, "bias_correction_nu": False}),
+    ),
+    "adamax": Entry(gradtx.adamax, 0.05, optax.adamax, ({"b1": 0.5, "b2": 0.8, "eps": 0.1},)),
+    "radam": Entry(
+        gradtx.radam, 0.05, optax.radam, (ADAM | {"threshold": 7, "nesterov": True}, {"b2": 0.3})
+    ),
+    "adabelief": Entry(
+        gradtx.adabelief, 0.05, optax.adabelief, (ADAM | OTHER_DECAY | {"nesterov": True},)
+    ),
+    "ademamix": Entry(
+        gradtx.ademamix,
+        0.05,
+        optax.contrib.ademamix,
+        (ADAM | DECAY | {"b3": 0.9, "alpha": lambda step: 1.0 * step},),
+    ),
+    "adagrad": Entry(
+        gradtx.adagrad, 0.1, optax.adagrad, ({"initial_accumulator_value": 0, "eps": 0.1},)
+    ),
+    "adadelta": Entry(
+        gradtx.adadelta, 1.0, optax.adadelta, (OTHER_DECAY | {"rho": 0.5, "eps": 0.1}, {"rho": 0})
+    ),
+    "adafactor": Entry(
+        gradtx.adafactor,
+        0.05,
+        optax.adafactor,
         (
-            ADAM
+            {"min_dim_size_to_factor": 2, "decay_rate": 0.5, "decay_offset": 0, "eps": 0.01},
+            {
+                "min_dim_size_to_factor": 2,
+                "clipping_threshold": 0.3,
+                "weight_decay_rate": 0.1,
+                "weight_decay_mask": MASK,
+            },
+            {"multiply_by_parameter_scale": False, "clipping_threshold": None, "factored": False},
+        ),
+    ),
+    "lion": Entry(gradtx.lion, 0.02, optax.lion, (DECAY | {"b1": 0.95, "b2": 0.3},)),
+    "lamb": Entry(gradtx.lamb, 0.02, optax.lamb, (ADAM | DECAY,)),
+    "lars": Entry(
+        gradtx.lars,
+        1.0,
+        optax.lars,
+        (
+            OTHER_DECAY
             | {
-                "weight_decay": 0.3,
-                "mask": {"hidden": {"kernel": True, "bias": False}, "gain": True},
+                "trust_coefficient": 0.1,
+                "eps": 0.1,
+                "trust_ratio_mask": MASK,
+                "momentum": 0.5,
+                "nesterov": True,
             },
         ),
+    ),
+    "sign_sgd": Entry(gradtx.sign_sgd, 0.02, optax.sign_sgd),
+    "prodigy": Entry(
+        gradtx.prodigy,
+        1.0,
+        optax.contrib.prodigy,
+        (
+            OTHER_DECAY
+            | {"betas": (0.8, 0.9), "beta3": 0.7, "estim_lr0": 0.01, "estim_lr_coef": 2.0},
+            {"safeguard_warmup": True, "eps": 0.1},
+        ),
+    ),
+    "schedule_free_adamw": Entry(
+        gradtx.schedule_free_adamw,
+        0.05,
+        optax.contrib.schedule_free_adamw,
+        ({"b1": 0.5, "b2": 0.8, "eps": 0.1, "weight_decay": 0.2, "weight_lr_power": 1.0},),
     ),
 }
 

@@ -22,6 +22,9 @@ def with_bias(bias):
     "rate", [-0.1, float("nan"), float("inf"), None, "1e-3", [0.1], jnp.ones(2)]
 )
 def test_bad_learning_rate(entry, rate):
+    if rate is None and entry.make is gradtx.adafactor:
+        assert entry.make(None) == entry.make(1)
+        return
     with pytest.raises(ValueError, match=f"^{entry.make.__name__}: learning_rate must be"):
         entry.make(rate)
 
@@ -37,6 +40,17 @@ def test_bad_learning_rate(entry, rate):
         (lambda: adam(0.1, nesterov="false"), "^adam: nesterov must be True or False"),
         (lambda: sgd(0.1, momentum=1.5), "^sgd: momentum .* is 1.5"),
         (lambda: gradtx.clip_by_global_norm(-1), "^clip_by_global_norm: max_norm .* is -1"),
+        (lambda: gradtx.lion(0.1, b2=0), "^lion: b2 must be above 0"),
+        (lambda: gradtx.prodigy(betas=(0.9, 1)), "^prodigy: betas must be"),
+        (lambda: gradtx.accumulate(sgd(1), 0), "^accumulate: steps .* at least 1, but is 0"),
+        (lambda: gradtx.accumulate(sgd(1), 2.5), "^accumulate: steps must be a fixed whole"),
+        (lambda: gradtx.skip_nonfinite(adam), "^skip_nonfinite: got the function adam"),
+        (lambda: chain(adam(0.1), gradtx.cautious()), "cautious comes after the learning rate"),
+        (lambda: chain(gradtx.accumulate(adam(0.1), 2), sgd(1)), "two learning-rate stages"),
+        (lambda: chain(gradtx.adafactor(), sgd(1)), "two learning-rate stages"),
+        (lambda: adam(gradtx.linear_schedule(0.1, -0.1, 5)), "^adam: each value of the schedule"),
+        (lambda: gradtx.metrics(PARAMS), "^metrics: found no gradtx state"),
+        (lambda: gradtx.eval_params(sgd(1).init(PARAMS), PARAMS), "^eval_params: .*average_params"),
         (lambda: gradtx.clip(-1), "^clip: max_delta"),
         (lambda: chain(gradtx.scale_by_rms, sgd(1)), r"^chain: .*Call it: scale_by_rms\(...\)"),
         (lambda: chain([sgd(1)]), r"Unpack it with \*"),

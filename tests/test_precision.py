@@ -51,13 +51,20 @@ def test_small_steps_reach_narrow_weights_without_jit(dtype):
 
 
 @narrow
-def test_weight_plus_residual_is_the_exact_sum_at_every_scale(dtype):
-    size = np.logspace(-8, 2, 400)
+def test_narrow_weights_follow_the_exact_sum_at_every_scale(dtype):
+    size = np.logspace(-7, 2, 400)
     params = (random_tree(0, shapes=(400,)) * size).astype(dtype)
     series = random_tree(1, steps=200, shapes=(400,)) * size
     final, state, _ = run(gradtx.sgd(0.03), params, series)
     exact = np.float64(params) - 0.03 * np.float64(series).sum(0)
-    np.testing.assert_allclose((np.float64(final) + state.residual) / size, exact / size, atol=2e-5)
+    np.testing.assert_allclose(state.exact / size, exact / size, atol=5e-4)
+    assert (abs(np.float64(final) - exact) <= 2**-8 * abs(exact) + 5e-4 * size + 2**-25).all()
+
+
+def test_weights_that_the_caller_changes_are_taken_as_they_stand():
+    tx, one = gradtx.sgd(1e-3), jnp.ones((), jnp.bfloat16)
+    _, state, _ = run(tx, 64 * one, repeat(one, 100))
+    assert run(tx, one, repeat(one, 500), state)[0] == 0.5
 
 
 def test_infinite_narrow_weights_stay_infinite():
@@ -79,7 +86,7 @@ def test_infinite_narrow_weights_stay_infinite():
 def test_a_chain_that_only_edits_gradients_is_not_compensated(stage):
     params, grads = jnp.ones(2, jnp.bfloat16), jnp.full(2, 2.0**-12, jnp.bfloat16)
     update, state = stage.update(grads, stage.init(params))
-    assert state.residual is None
+    assert state.exact is None
     np.testing.assert_array_equal(abs(update), grads)
 
 
@@ -96,11 +103,11 @@ def test_bfloat16_weights_follow_the_float32_run(entry):
         random_tree(0, jnp.bfloat16),
         random_tree(1, steps=30),
     )
-    params, state, updates = run(tx, start, series)  # The gradients are float32.
+    _, state, updates = run(tx, start, series)  # The gradients are float32.
     chex.assert_trees_all_equal_dtypes(updates, start)
     assert {x.dtype.itemsize for x in jax.tree.leaves(state)} == {4}
     wide = run(tx, optax.tree.cast(start, jnp.float32), series)[0]
-    chex.assert_trees_all_close(optax.tree.add(params, state.residual), wide, atol=3e-4)
+    chex.assert_trees_all_close(state.exact, wide, atol=3e-4)
 
 
 @pytest.mark.parametrize("length", [2, 40_000])

@@ -3,6 +3,7 @@
 import chex
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -117,3 +118,20 @@ def test_clipping_bounds_the_norm_and_keeps_the_direction(exponent, limit):
     if limit / 2 / 10**exponent > 1e-37:
         np.testing.assert_allclose([*clipped["a"], -clipped["b"][0, 0]], entry, rtol=1e-5)
     np.testing.assert_allclose(gradtx.global_norm(grads), 2 * 10**exponent, rtol=1e-5)
+
+
+def test_cautious_keeps_the_entries_that_agree_with_the_gradient(x64):
+    agree = V * G > 0
+    expected = V * agree / np.maximum(agree.mean(1, keepdims=True), 1e-3)
+    tx = gradtx.chain(gradtx.scale_by_momentum(), gradtx.cautious())
+    np.testing.assert_allclose(run(tx, jnp.zeros(5), G)[2], expected)
+    tiny = run(tx, jnp.zeros(5, "f4"), jnp.asarray(1e-25 * G, "f4"))[2]
+    np.testing.assert_array_equal(tiny != 0, agree)
+
+
+@pytest.mark.parametrize("shape", [(160, 130), (131, 137), (3, 128, 140)])
+@pytest.mark.parametrize("name", ["lamb", "adafactor"])
+def test_leaf_norms_on_large_leaves_equal_optax(x64, name, shape):
+    params, series = random_tree(0, shapes=shape), random_tree(1, steps=5, shapes=shape)
+    ours, theirs = (run(getattr(lib, name)(0.1), params, series)[0] for lib in (gradtx, optax))
+    np.testing.assert_allclose(ours, theirs, atol=1e-10)

@@ -21,9 +21,10 @@ def line(kind=AxisType.Auto):
 def test_state_is_sharded_as_the_params(kind, wrap):
     params = jax.device_put(jnp.full(8, jnp.nan, jnp.bfloat16), NamedSharding(line(kind), P("x")))
     state = wrap(gradtx.adam(0.1).init)(params)
-    for moment in (optax.tree.get(state, "mu"), optax.tree.get(state, "nu"), state.residual):
+    for moment in (optax.tree.get(state, "mu"), optax.tree.get(state, "nu")):
         assert moment.sharding.is_equivalent_to(params.sharding, 1)
         np.testing.assert_array_equal(moment, 0)
+    assert state.exact.sharding.is_equivalent_to(params.sharding, 1)
 
 
 def clip_in_shard_map(**settings):

@@ -1,5 +1,6 @@
 """What must hold for every optimizer."""
 
+import inspect
 import pickle
 
 import chex
@@ -10,6 +11,7 @@ import optax
 import pytest
 
 import gradtx
+from gradtx.testing import check_transformation
 from tests.helpers import at, first_update, random_tree, repeat, run, step
 from tests.registry import OPTIMIZERS, each_optimizer
 
@@ -25,17 +27,54 @@ PARITY = [
 def test_equals_optax_over_100_steps(x64, entry, settings):
     rate = (lambda step: entry.rate / (1.0 + step.astype(float) / 50)) if settings else entry.rate
     params, series = random_tree(0), random_tree(1, steps=100)
+    series = optax.tree.add(series, repeat(random_tree(2), 100))  # A steady part, as in training.
     ours = run(entry.make(rate, **settings), params, series)[2]
     theirs = run(entry.oracle(rate, **settings), params, series)[2]
     chex.assert_trees_all_close(ours, theirs, rtol=1e-8, atol=1e-12)
 
 
-@pytest.mark.parametrize("name", ["sgd", "rmsprop", "adam", "adamw"])
+@pytest.mark.parametrize(
+    "name", ["sgd", "rmsprop", "adam", "adamw", "adamax", "adagrad", "adabelief", "lamb"]
+)
 def test_complex_gradients_follow_optax(x64, name):
     entry, params, series = OPTIMIZERS[name], random_tree(0, complex), random_tree(1, complex, 20)
     ours = gradtx.chain(gradtx.clip_by_global_norm(3.0), entry.make(0.1))
     theirs = optax.chain(optax.clip_by_global_norm(3.0), entry.oracle(0.1))
     chex.assert_trees_all_close(run(ours, params, series)[0], run(theirs, params, series)[0])
+
+
+@each_optimizer
+def test_keeps_the_protocol_under_strict_promotion(entry):
+    with jax.numpy_rank_promotion("raise"):
+        check_transformation(entry.make(entry.rate))
+    params = random_tree()
+    with jax.numpy_dtype_promotion("strict"):
+        updates = jax.eval_shape(lambda p: first_update(entry.make(entry.rate), p, p), params)
+    chex.assert_trees_all_equal_shapes_and_dtypes(updates, params)
+
+
+@each_optimizer
+def test_every_number_can_be_a_schedule_without_changing_the_state(entry):
+    defaults = {k: p.default for k, p in inspect.signature(entry.make).parameters.items()}
+    numbers = {k: v for k, v in defaults.items() if isinstance(v, float)} | {
+        "learning_rate": entry.rate
+    }
+    schedules = {name: gradtx.constant_schedule(value) for name, value in numbers.items()}
+    params, series = random_tree(0), random_tree(1, steps=3)
+    constant, scheduled = (run(entry.make(**each), params, series) for each in (numbers, schedules))
+    chex.assert_trees_all_equal_shapes_and_dtypes(constant[1], scheduled[1])
+    chex.assert_trees_all_close(constant[0], scheduled[0], rtol=1e-3, atol=1e-4)
+
+
+@each_optimizer
+def test_a_skipped_step_changes_nothing(entry):
+    params, series = random_tree(0), random_tree(1, steps=4)
+    spoiled = jax.tree.map(lambda x: jnp.insert(x, jnp.array([0, 2]), jnp.nan, axis=0), series)
+    final, state, _ = run(gradtx.skip_nonfinite(entry.make(entry.rate)), params, spoiled)
+    expected = run(entry.make(entry.rate), params, series)[:2]
+    chex.assert_trees_all_close(
+        (final, state.stages["0_skip_nonfinite"]["inner"]), expected, rtol=1e-4, atol=1e-5
+    )
 
 
 @each_optimizer
