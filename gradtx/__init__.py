@@ -6,9 +6,14 @@ from gradtx._core.slots import Moment, State
 from gradtx._core.stage import ChainState
 from gradtx._core.transformation import Transformation, apply_updates, chain, lift
 from gradtx._inspection import describe, metrics
+from gradtx._matrix.axes import MatrixAxes
+from gradtx._matrix.kronecker import scale_by_shampoo, scale_by_soap
+from gradtx._matrix.muon import orthogonalize, scale_by_neuron_rms
+from gradtx._matrix.rule import route_matrices
 from gradtx._optimizers.adam import adabelief, adam, adamax, adamw, ademamix, amsgrad, nadam, radam
 from gradtx._optimizers.classic import adadelta, adagrad, lion, rmsprop, sgd, sgd_momentum, sign_sgd
 from gradtx._optimizers.layerwise import adafactor, lamb, lars
+from gradtx._optimizers.matrix import muon, shampoo, soap
 from gradtx._optimizers.self_tuning import prodigy, schedule_free_adamw
 from gradtx._stages.clipping import clip, clip_by_global_norm, global_norm
 from gradtx._stages.moments import ewa, scale_by_momentum, scale_by_rms
@@ -33,6 +38,7 @@ __all__ = [
     "ChainState",
     "Decay",
     "Leaf",
+    "MatrixAxes",
     "Moment",
     "State",
     "Transformation",
@@ -70,21 +76,29 @@ __all__ = [
     "lion",
     "masked",
     "metrics",
+    "muon",
     "nadam",
+    "orthogonalize",
     "partition",
     "prodigy",
     "radam",
     "rmsprop",
+    "route_matrices",
     "scale",
     "scale_by_learning_rate",
     "scale_by_momentum",
+    "scale_by_neuron_rms",
     "scale_by_rms",
+    "scale_by_shampoo",
+    "scale_by_soap",
     "schedule_free_adamw",
     "sgd",
     "sgd_momentum",
+    "shampoo",
     "sign_sgd",
     "skip_nonfinite",
     "skip_spikes",
+    "soap",
     "warmup_constant_schedule",
     "warmup_cosine_decay_schedule",
     "warmup_stable_decay_schedule",

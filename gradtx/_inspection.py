@@ -121,7 +121,7 @@ def describe(tx: optax.GradientTransformation, params: Tree, *, file: TextIO | N
                 if "weight_decay" in s.numbers and not s.inner
             ]
             steps = [s.summary(plan, i) for s in route if s.name not in _UNLISTED]
-            rule = ", ".join(steps) or ("gradient" if i in routes else "frozen")
+            rule = ", ".join(filter(None, steps)) or ("gradient" if i in routes else "frozen")
             decay = ", ".join("schedule" if callable(d) else str(d) for d in decays) or "-"
             shape = f"{x.dtype}[{','.join(map(str, x.shape))}]"
             label = next((f"{s.label}: " for s in route if s.label), "")
@@ -138,4 +138,10 @@ def describe(tx: optax.GradientTransformation, params: Tree, *, file: TextIO | N
     )
 
 
-_UNLISTED = ("add_decayed_weights", "scale_by_learning_rate", "scale", "inject_hyperparams")
+_UNLISTED = (
+    "add_decayed_weights",
+    "scale_by_learning_rate",
+    "scale",
+    "inject_hyperparams",
+    "limit_size",
+)

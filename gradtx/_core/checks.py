@@ -93,6 +93,10 @@ class Whole:
         return int(value)
 
 
+def _interval(name: str, value: Any) -> Any:
+    return value if callable(value) or is_traced(value) else float(Whole(1)(name, value))
+
+
 def _flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_ | int):
         raise InputError(f"{name} must be True or False, but is {value!r}.")
@@ -118,6 +122,7 @@ PositiveFraction = Annotated[Hyperparameter, Range("above 0 and below 1", math.u
 Limit = Annotated[Hyperparameter, Range("at least 0", 0, closed=True)]
 Fraction = Annotated[Hyperparameter, Range("at least 0 and below 1", 0, 1)]
 Count = Annotated[int, Whole(1)]
+Interval = Annotated[Hyperparameter, _interval]
 Flag = Annotated[bool, _flag]
 Storage = Annotated[DTypeLike, _storage]
 

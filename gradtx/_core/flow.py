@@ -2,8 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Container, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Container, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +16,14 @@ from gradtx._core.plan import Plan
 from gradtx._core.slots import State
 from gradtx._core.stage import ChainState, Stage, key_of, tick
 
+Columns: TypeAlias = dict[str, list[Any]]
+
 
 class _Job(NamedTuple):
     kernel: Kernel
     context: Context
     members: frozenset[int]
-    columns: dict[str, list[Any]]
-    target: dict[str, Any]
+    columns: Columns
 
 
 def _multiply(leaf: Leaf, state: State, factor: Array) -> Array:
@@ -57,6 +58,7 @@ class Flow:
         self.gate: Any = None
         """If set, state changes only where this is true."""
         self._jobs: list[_Job] = []
+        self._open: list[tuple[Columns, dict[str, Any]]] = []
         self._norms: dict[Any, Array] = {}
 
     def run(self, stages: Sequence[Stage], state: Any) -> ChainState:
@@ -129,26 +131,32 @@ class Flow:
             (abs(j.context.numbers["factor"]) for j in self._jobs), start=self._norms[key]
         )
 
+    def open(self, state: Any, names: Iterable[str], target: dict[str, Any]) -> Columns:
+        """The per-leaf entries of these slots of `state`. The next flush puts them in `target`."""
+        columns = {name: self.plan.leaves.split(state[name], "the state") for name in names}
+        self._open.append((columns, target))
+        return columns
+
     def queue(
         self,
         kernel: Kernel,
         numbers: dict[str, Any],
         members: Sequence[int],
-        state: Any = None,
-        target: dict[str, Any] | None = None,
+        columns: Columns | None = None,
     ) -> None:
-        """Lines up a rule. At the next flush, its slots are taken from `state` into `target`."""
-        split = self.plan.leaves.split
-        columns = {name: split(state[name], "the state") for name, _ in kernel.slots}
+        """Lines up a rule, which will update `columns`."""
         context = Context(numbers, self.count, self.gate)
-        target = {} if target is None else target
-        self._jobs.append(_Job(kernel, context, frozenset(members), columns, target))
+        self._jobs.append(_Job(kernel, context, frozenset(members), columns or {}))
 
     def flush(self, last: bool = False) -> None:
         """Runs the waiting rules."""
-        jobs, self._jobs = self._jobs, []
-        if not jobs:
-            return
+        if self._jobs:
+            self._run_jobs(self._jobs, last)
+        for columns, target in self._open:
+            target.update({k: self.plan.leaves.treedef.unflatten(v) for k, v in columns.items()})
+        self._jobs, self._open = [], []
+
+    def _run_jobs(self, jobs: list[_Job], last: bool) -> None:
         self._norms.clear()
         groups: dict[tuple[int, ...], set[int]] = {(): set(self.signals)}
         for k, job in enumerate(jobs):
@@ -175,6 +183,6 @@ class Flow:
         )
         self.signals.update({i: signals[i] for i in active})
         for job, new in zip(jobs, columns, strict=True):
-            for name, old in job.columns.items():
-                merged = [new[name][i] if i in job.members else x for i, x in enumerate(old)]
-                job.target[name] = leaves.treedef.unflatten(merged)
+            for name, column in job.columns.items():
+                for i in job.members:
+                    column[i] = new[name][i]

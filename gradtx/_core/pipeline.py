@@ -118,7 +118,7 @@ class Pipeline:
                 )
             flow.count = state.count
             kernel = Kernel(_compensate, slots=(("exact", Moment()),))
-            flow.queue(kernel, {}, narrow, {"exact": state.exact}, finished)
+            flow.queue(kernel, {}, narrow, flow.open({"exact": state.exact}, ["exact"], finished))
         elif narrow and flow.has_params:
             raise InputError(
                 f"the parameter {leaves.paths[narrow[0]]!r} is {leaves.arrays[narrow[0]].dtype}, "

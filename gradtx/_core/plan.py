@@ -113,9 +113,7 @@ class Plan:
         return chosen
 
     def init(self, stages: Sequence[Stage]) -> ChainState:
-        states = {
-            key_of(k, stage): stage.init(self)
-            for k, stage in enumerate(stages)
-            if stage.has_state()
-        }
-        return ChainState(jnp.zeros((), jnp.int32), states)
+        # Stages without state run too, so that they can refuse these params now.
+        states = {key_of(k, stage): (stage, stage.init(self)) for k, stage in enumerate(stages)}
+        kept = {key: state for key, (stage, state) in states.items() if stage.has_state()}
+        return ChainState(jnp.zeros((), jnp.int32), kept)

@@ -35,14 +35,19 @@ class Rule(Stage):
     def has_state(self) -> bool:
         return bool(self.slots or self._weights())
 
+    def variants(self, plan: Plan, members: list[int]) -> list[tuple["Rule", list[int]]]:
+        """The forms that the rule takes for different leaves, each with its leaves."""
+        return [(self, members)]
+
     def init(self, plan: Plan) -> Any:
-        params = {i: plan.leaves.arrays[i] for i in plan.select(self.selections)}
-        state = {
-            name: plan.leaves.tree(
-                {i: self._first(slot, param, plan.leaves.raw[i]) for i, param in params.items()}
-            )
-            for name, slot in self.slots
-        }
+        leaves = plan.leaves
+        columns: dict[str, dict[int, Any]] = {name: {} for name, _ in self.slots}
+        for rule, members in self.variants(plan, plan.select(self.selections)):
+            for name, slot in rule.slots:
+                columns[name] |= {
+                    i: self._first(slot, leaves.arrays[i], leaves.raw[i]) for i in members
+                }
+        state = {name: leaves.tree(column) for name, column in columns.items()}
         return state | {key: jnp.zeros((), float) for key in self._weights()}
 
     def _weights(self) -> list[str]:
@@ -75,10 +80,18 @@ class Rule(Stage):
             numbers[name] = number.at(flow.count).advance(state.get(key))
             if number.bias_correction:
                 new[key] = flow.commit(numbers[name].weight, state[key])
-        kernel = Kernel(
-            self.function, self.options, self.slots, self.storage, self.momentum, self.elementwise
-        )
-        flow.queue(kernel, numbers, flow.select(self), state, new)
+        columns = flow.open(state, dict(self.slots), new)
+        for rule, members in self.variants(flow.plan, flow.select(self)):
+            kernel = Kernel(*(getattr(rule, field) for field in Kernel._fields))
+            flow.queue(kernel, numbers, members, columns)
+        return new
+
+    def update_with(
+        self, flow: Flow, state: Any, numbers: dict[str, Any], scalars: dict[str, Any]
+    ) -> Any:
+        """For subclasses: runs the rule on other `numbers`, and keeps `scalars` as well."""
+        new = Rule.update(dataclasses.replace(self, numbers=numbers, options=()), flow, state)
+        new.update(flow.commit(scalars, {name: state[name] for name in scalars}))
         return new
 
     def __repr__(self) -> str:

@@ -50,15 +50,13 @@ class ScheduleFree(Rule):
         )
         share = divide(weight, state["total"] + weight)
         numbers = {"b1": b1, "share": share, "keep": state["keep"]}
-        new = Rule.update(dataclasses.replace(self, numbers=numbers), flow, state)
         scalars = {
             "top_rate": top_rate,
             "total": state["total"] + weight,
             "keep": 1 - share,
             "eval_gain": (b1 - 1) * (1 - share),
         }
-        new.update(flow.commit(scalars, {name: state[name] for name in scalars}))
-        return new
+        return self.update_with(flow, state, numbers, scalars)
 
 
 @transformation
@@ -138,12 +136,16 @@ class Prodigy(Rule):
         if not flow.has_params:
             raise missing_params("prodigy")
         gradients = flow.directions(members)
-        summing = dataclasses.replace(self, numbers={"decay": b3, "gain": gain}, options=())
-        new, before = Rule.update(summing, flow, state), dict(flow.signals)
+        before = dict(flow.signals)
+        new = self.update_with(flow, state, {"decay": b3, "gain": gain}, {})
         flow.flush()
         flow.signals = before  # The directions did not change, so the copies can go.
         leaves = flow.plan.leaves
-        trees = new["total"], new["origin"], leaves.tree({}) if flow.exact is None else flow.exact
+        trees = (
+            new["total"],
+            new["origin"],
+            flow.exact if members and flow.exact is not None else leaves.tree({}),
+        )
         total, origin, kept = ([*map(unbox, leaves.split(tree, "the state"))] for tree in trees)
         along, spread = _evidence(
             [

@@ -1,13 +1,12 @@
 """One update from several micro-batches."""
 
-import dataclasses
-from typing import Annotated, Any
+from typing import Any
 
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from gradtx._core.checks import Schedule, Whole, is_traced
+from gradtx._core.checks import Interval, is_traced
 from gradtx._core.flow import Flow
 from gradtx._core.leaves import rebox, unbox
 from gradtx._core.lifting import Leaf, Signal
@@ -43,7 +42,7 @@ class Accumulate(Rule):
         absent = {i for i in members if i not in flow.signals}
         flow.signals.update({i: Signal(jnp.zeros_like(unbox(boxes[i]))) for i in absent})
         numbers = {"first": done == 0, "steps": steps}
-        new = Rule.update(dataclasses.replace(self, numbers=numbers), flow, state)
+        new = self.update_with(flow, state, numbers, {})
         flow.flush()
         boxes = leaves.split(new["buffer"], "the state")
         means = {i: unbox(boxes[i]) for i in members}
@@ -74,14 +73,8 @@ class Accumulate(Rule):
         }
 
 
-def _steps(name: str, value: Any) -> Any:
-    return value if callable(value) or is_traced(value) else float(Whole(1)(name, value))
-
-
 @transformation
-def accumulate(
-    tx: optax.GradientTransformation, steps: Annotated[int | Array | Schedule, _steps]
-) -> Stage:
+def accumulate(tx: optax.GradientTransformation, steps: Interval) -> Stage:
     """Averages `steps` gradients, then runs `tx` once on the mean. The other updates are zero.
 
     With micro-batches of one size this equals one large batch. Schedules inside `tx` move once for

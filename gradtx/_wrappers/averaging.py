@@ -8,22 +8,34 @@ from jax import Array
 
 from gradtx._core.checks import Fraction, InputError, checked
 from gradtx._core.decay import Decay
+from gradtx._core.flow import Flow
 from gradtx._core.leaves import Leaves, Tree, rebox, unbox
 from gradtx._core.lifting import Leaf
-from gradtx._core.rule import make_rule
+from gradtx._core.plan import Plan
+from gradtx._core.rule import Rule, make_rule
 from gradtx._core.slots import Moment, State, read_moment
 from gradtx._core.stage import stage_states
 from gradtx._core.transformation import transformation
-from gradtx._precision.rounding import widen
+from gradtx._precision.rounding import cast, widen
 
 
-def _average_params(leaf: Leaf, state: State, decay: Decay) -> Array:
+def _average_params(leaf: Leaf, state: State, share: Array) -> Array:
     # The corrected average is what is kept, so weights that stand still are averaged exactly.
-    state.average += decay.correct(decay.rate) * (
-        leaf.param - state.average + leaf.direction_again()
-    )
+    state.average += share * (leaf.param - state.average)
     # Never true. It makes XLA finish reading the old weights before it overwrites them.
     return jnp.where(leaf.count < 0, state.average, leaf.direction)
+
+
+class AverageParams(Rule):
+    """Sees the weights one step late. `share` is the part that the newest ones are still owed."""
+
+    def init(self, plan: Plan) -> Any:
+        return super().init(plan) | {"share": jnp.ones((), float)}
+
+    def update(self, flow: Flow, state: Any) -> Any:
+        decay = self.numbers["decay"].at(flow.count).advance(state["decay_weight"])
+        scalars = {"share": decay.correct(decay.rate), "decay_weight": decay.weight}
+        return self.update_with(flow, state, {"share": state["share"]}, scalars)
 
 
 @transformation
@@ -42,8 +54,8 @@ def average_params(tx: optax.GradientTransformation, decay: Fraction = 0.999) ->
         >>> float(params), round(float(gradtx.eval_params(state, params)), 3)
         (4.0, 3.0)
     """
-    state = {"average": Moment(initial="param")}
-    return [tx, make_rule(_average_params, {"decay": Decay(decay, bias_correction=True)}, state)]
+    settings = {"decay": Decay(decay, bias_correction=True)}
+    return [tx, make_rule(_average_params, settings, {"average": Moment()}, kind=AverageParams)]
 
 
 @checked
@@ -63,8 +75,10 @@ def eval_params(state: Any, params: Tree) -> Tree:
         column = leaves.split(source["lead" if "eval_gain" in source else "average"], "the state")
         for i, (param, stored) in enumerate(zip(leaves.arrays, column, strict=True)):
             if stored is not None and param is not None:
-                value = read_moment(stored, param)
+                value, weight = read_moment(stored, param), widen(param)
                 if "eval_gain" in source:
-                    value = widen(param) + unbox(source["eval_gain"]).astype(value.dtype) * value
+                    value = weight + cast(unbox(source["eval_gain"]), value.dtype) * value
+                else:
+                    value += cast(unbox(source["share"]), value.dtype) * (weight - value)
                 result[i] = rebox(result[i], value.astype(param.dtype))
     return leaves.treedef.unflatten(result)

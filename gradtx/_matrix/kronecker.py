@@ -1,0 +1,203 @@
+"""SOAP and Shampoo, which both keep the averages of GGᵀ and GᵀG.
+
+A long axis is cut into equal blocks with a factor each, which bounds memory and the cost of a
+decomposition. Factors have the shape (*stack, blocks, side, side).
+"""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from gradtx._core.checks import Count, Flag, Fraction, Interval, NonNegative, Storage
+from gradtx._core.decay import Decay
+from gradtx._core.lifting import Leaf
+from gradtx._core.norms import divide, sqrt, square
+from gradtx._core.slots import Moment, Slot, State
+from gradtx._core.stage import Stage
+from gradtx._core.transformation import transformation
+from gradtx._matrix.axes import (
+    MatrixAxes,
+    adjoint,
+    as_leaf,
+    as_matrices,
+    matmul,
+    matrix_shape,
+    peak,
+    with_norm_of,
+)
+from gradtx._matrix.routing import Routing
+from gradtx._matrix.rule import MatrixSlot, matrix_rule
+
+Pair = tuple[Array, Array]
+
+_LARGEST = 2.0**40
+_NOISE = 100
+"""Rotated entries within this many rounding errors of the largest are damped."""
+_DAMPING = 1e-6
+"""Added to eigenvalues, as a share of the largest. Below it, float32 cannot tell them from 0."""
+
+
+def _first_factor(
+    param: Array, axes: MatrixAxes, which: int, block_size: int, diagonal: int
+) -> Array:
+    *stack, fan_in, fan_out = matrix_shape(param.shape, axes)
+    length = (fan_in, fan_out)[which]
+    side = next(n for n in range(min(length, block_size), 0, -1) if length % n == 0)
+    return jnp.broadcast_to(
+        diagonal * jnp.eye(side, dtype=param.dtype), (*stack, length // side, side, side)
+    )
+
+
+def _factors(derived: str, block_size: int) -> dict[str, Slot]:
+    """Declares both statistics, and both of the matrices that are derived from them."""
+    return {
+        f"{side}{suffix}": MatrixSlot(_first_factor, (which, block_size, diagonal))
+        for which, side in enumerate(("left", "right"))
+        for suffix, diagonal in (("", 0), (f"_{derived}", 1))
+    }
+
+
+def _row_blocks(x: Array, factor: Array) -> Array:
+    return x.reshape(*factor.shape[:-1], x.shape[-1])
+
+
+def _observe(state: State, gradient: Array, decay: Decay) -> None:
+    for name, x in (("left", gradient), ("right", adjoint(gradient))):
+        old = getattr(state, name)
+        blocks = _row_blocks(lax.stop_gradient(x), old)
+        setattr(state, name, decay.average(old, matmul(blocks, adjoint(blocks))))
+
+
+def _sandwich(left: Array, x: Array, right: Array) -> Array:
+    """left · x · rightᴴ for block-diagonal `left` and `right`."""
+    y = adjoint(matmul(left, _row_blocks(x, left)).reshape(x.shape))
+    return adjoint(matmul(right, _row_blocks(y, right)).reshape(y.shape))
+
+
+def _eigh(statistic: Array) -> Pair:
+    """The eigenvalues, rising and up to a common factor, and the eigenvectors as rows."""
+    statistic = lax.stop_gradient(statistic)
+    values, vectors = jnp.linalg.eigh(divide(statistic, peak(statistic).max(-3, keepdims=True)))
+    return values, adjoint(vectors)
+
+
+def _is_due(count: Array, every: Array) -> Array:
+    """Whether to decompose: every so many steps, and more often while the statistics are young."""
+    every = jnp.maximum(every, 1).astype(jnp.int32)
+    return (count % every == 0) | ((count < every) & (count & (count - 1) == 0))
+
+
+def _limit_size(leaf: Leaf, state: State, axes: MatrixAxes) -> Array:
+    x = as_matrices(leaf.direction, axes)
+    return as_leaf(x * (_LARGEST / jnp.maximum(peak(x), _LARGEST)), axes, leaf.direction)
+
+
+def limit_size(routing: Routing) -> Stage:
+    """Scales down a gradient whose statistics would overflow, and leaves any other as it is."""
+    return matrix_rule(_limit_size, routing, {})
+
+
+def _soap(
+    leaf: Leaf,
+    state: State,
+    axes: MatrixAxes,
+    b1: Decay,
+    b2: Decay,
+    eps: Array,
+    every: Array,
+    nesterov: bool,
+) -> Array:
+    g, bases = as_matrices(leaf.direction, axes), (state.left_basis, state.right_basis)
+    rotated = _sandwich(bases[0], g, bases[1])
+    mu = b1.average(as_matrices(state.mu, axes), rotated)
+    nu = b2.average(as_matrices(state.nu, axes), square(rotated))
+    # The rotation leaves rounding errors where the gradient is 0. They must not become steps.
+    root = sqrt(b2.correct(nu))
+    floor = eps + _NOISE * float(jnp.finfo(root.dtype).eps) * peak(root)
+    step = divide(b1.look_ahead(mu, rotated) if nesterov else b1.correct(mu), root + floor)
+    direction = _sandwich(adjoint(bases[0]), step, adjoint(bases[1]))
+    _observe(state, g, b2)
+
+    def refresh(bases: Pair, mu: Array, nu: Array) -> tuple[Pair, Array, Array]:
+        new = _eigh(state.left)[1], _eigh(state.right)[1]
+        left, right = (matmul(a, adjoint(b)) for a, b in zip(new, bases, strict=True))
+        mu = _sandwich(left, mu, right)
+        # Sorted eigenvectors drift slowly, so nu stays, but never below what mu shows it to be.
+        nu = jnp.maximum(jnp.where(leaf.count == 0, 0, nu), b2.weight * square(b1.correct(mu)))
+        return new, mu, nu
+
+    bases, mu, nu = lax.cond(_is_due(leaf.count, every), refresh, lambda *same: same, bases, mu, nu)
+    state.left_basis, state.right_basis = bases
+    state.mu, state.nu = as_leaf(mu, axes, leaf.direction), as_leaf(nu, axes, leaf.direction)
+    return as_leaf(direction, axes, leaf.direction)
+
+
+@transformation
+def scale_by_soap(
+    b1: Fraction = 0.9,
+    b2: Fraction = 0.95,
+    eps: NonNegative = 1e-8,
+    *,
+    nesterov: Flag = True,
+    refresh_every: Interval = 10,
+    block_size: Count = 512,
+    routing: Routing = None,
+    storage: Storage = "float32",
+) -> list[Stage]:
+    """Runs Adam on each hidden matrix in the eigenvectors of its averaged GGᵀ and GᵀG.
+
+    The first step, which has no eigenvectors yet, is Adam's.
+
+    Args:
+        b1: The decay of the momentum.
+        b2: The decay of the second moment and of both statistics.
+        eps: Adam's ε.
+        nesterov: Whether the momentum looks one step ahead.
+        refresh_every: The number of steps between decompositions. Until then they come at steps
+            0, 1, 2, 4 and so on.
+        block_size: The longest side of a factor. A longer axis is cut into equal blocks.
+        routing: As in `route_matrices`.
+        storage: The format of the two moments. The factors stay float32.
+    """
+    settings = {"b1": Decay(b1, True), "b2": Decay(b2, True), "eps": eps, "every": refresh_every}
+    state = {"mu": Moment(), "nu": Moment(squares=True)} | _factors("basis", block_size)
+    rule = matrix_rule(_soap, routing, settings | {"nesterov": nesterov}, state, storage=storage)
+    return [limit_size(routing), rule]
+
+
+def _inverse_fourth_root(statistic: Array) -> Array:
+    """Up to a factor, which grafting removes."""
+    values, vectors = _eigh(statistic)
+    top = values.max((-2, -1), keepdims=True)
+    damped = jnp.maximum(divide(values, top), 0) + _DAMPING
+    return matmul(adjoint(vectors), vectors * damped[..., None] ** -0.25)
+
+
+def _shampoo(leaf: Leaf, state: State, axes: MatrixAxes, decay: Decay, every: Array) -> Array:
+    _observe(state, as_matrices(leaf.gradient, axes), decay)
+    state.left_root, state.right_root = lax.cond(
+        _is_due(leaf.count, every),
+        lambda *_: (_inverse_fourth_root(state.left), _inverse_fourth_root(state.right)),
+        lambda *same: same,
+        state.left_root,
+        state.right_root,
+    )
+    whitened = _sandwich(state.left_root, as_matrices(leaf.momentum, axes), state.right_root)
+    return as_leaf(with_norm_of(as_matrices(leaf.direction, axes), whitened), axes, leaf.direction)
+
+
+@transformation
+def scale_by_shampoo(
+    decay: Fraction = 0.95,
+    *,
+    refresh_every: Interval = 10,
+    block_size: Count = 512,
+    routing: Routing = None,
+) -> Stage:
+    """Replaces each hidden matrix's direction with L^(-1/4) M R^(-1/4), keeping its norm.
+
+    M is the momentum, and L and R average GGᵀ and GᵀG with `decay`. The stages before it choose
+    the method that it is grafted onto: after momentum and `scale_by_rms`, that is Adam.
+    `scale_by_soap` describes the other arguments.
+    """
+    settings = {"decay": Decay(decay), "every": refresh_every}
+    return matrix_rule(_shampoo, routing, settings, _factors("root", block_size))
