@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench bench-matrix
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m gradtx.demo
@@ -14,6 +14,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+bench-matrix: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.polar
+	$(BIN)/python -m benchmarks.time_to_loss
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.steps $(ONLY)

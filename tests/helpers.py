@@ -4,6 +4,8 @@ import numpy as np
 import optax
 
 SHAPES = {"hidden": {"kernel": (6, 4), "bias": (4,)}, "gain": ()}
+SQUARE = {"hidden": {"kernel": (4, 4), "bias": (4,)}}
+"""For comparing runs that round differently. Other shapes leave SOAP's first basis arbitrary."""
 
 
 def random_tree(seed=0, dtype=float, steps=None, shapes=SHAPES):

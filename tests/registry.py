@@ -124,6 +124,9 @@ OPTIMIZERS = {
         optax.contrib.schedule_free_adamw,
         ({"b1": 0.5, "b2": 0.8, "eps": 0.1, "weight_decay": 0.2, "weight_lr_power": 1.0},),
     ),
+    "muon": Entry(gradtx.muon),
+    "soap": Entry(gradtx.soap),
+    "shampoo": Entry(gradtx.shampoo),
 }
 
 each_optimizer = pytest.mark.parametrize("entry", OPTIMIZERS.values(), ids=OPTIMIZERS)

@@ -12,7 +12,7 @@ import pytest
 
 import gradtx
 from gradtx.testing import check_transformation
-from tests.helpers import at, first_update, random_tree, repeat, run, step
+from tests.helpers import SQUARE, at, first_update, random_tree, repeat, run, step
 from tests.registry import OPTIMIZERS, each_optimizer
 
 PARITY = [
@@ -60,7 +60,7 @@ def test_every_number_can_be_a_schedule_without_changing_the_state(entry):
         "learning_rate": entry.rate
     }
     schedules = {name: gradtx.constant_schedule(value) for name, value in numbers.items()}
-    params, series = random_tree(0), random_tree(1, steps=3)
+    params, series = random_tree(0, shapes=SQUARE), random_tree(1, steps=3, shapes=SQUARE)
     constant, scheduled = (run(entry.make(**each), params, series) for each in (numbers, schedules))
     chex.assert_trees_all_equal_shapes_and_dtypes(constant[1], scheduled[1])
     chex.assert_trees_all_close(constant[0], scheduled[0], rtol=1e-3, atol=1e-4)
