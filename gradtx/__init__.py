@@ -10,6 +10,7 @@ from gradtx._matrix.axes import MatrixAxes
 from gradtx._matrix.kronecker import scale_by_shampoo, scale_by_soap
 from gradtx._matrix.muon import orthogonalize, scale_by_neuron_rms
 from gradtx._matrix.rule import route_matrices
+from gradtx._migration import from_optax_state
 from gradtx._optimizers.adam import adabelief, adam, adamax, adamw, ademamix, amsgrad, nadam, radam
 from gradtx._optimizers.classic import adadelta, adagrad, lion, rmsprop, sgd, sgd_momentum, sign_sgd
 from gradtx._optimizers.layerwise import adafactor, lamb, lars
@@ -66,6 +67,7 @@ __all__ = [
     "ewa",
     "exponential_decay",
     "freeze",
+    "from_optax_state",
     "global_norm",
     "inject_hyperparams",
     "join_schedules",

@@ -13,6 +13,7 @@ from jax import Array, lax
 from gradtx._core.batching import map_shared
 from gradtx._core.checks import InputError
 from gradtx._core.leaves import TreeDef, paths_of
+from gradtx._core.sharding import idle_axes, partitioned, spec_of
 from gradtx._core.slots import Slot, State, open_slot
 from gradtx._precision.rounding import cast, compute_dtype, real_dtype, widen
 
@@ -61,6 +62,7 @@ class Leaf:
     _param: Array | None
     _name: str
     _replay: Callable[[], Array]
+    _idle_axes: tuple[Any, ...]
 
     @property
     def param(self) -> Array:
@@ -94,6 +96,7 @@ def _run(
     param: Array | None,
     stored: Sequence[dict[str, Any]],
     replay: Sequence[dict[str, Any]] | None = None,
+    idle: tuple[Any, ...] = (),
 ) -> tuple[Signal, list[dict[str, Any]]]:
     """Takes one leaf through `kernels`. With `replay`, those are the states that they store."""
     dtype = compute_dtype((signal.direction if param is None else param).dtype)
@@ -115,12 +118,15 @@ def _run(
         }
         gates = [gate for gate in (context.gate, signal.live) if gate is not None]
         gate = functools.reduce(jnp.logical_and, gates) if gates else None
+        if gate is None and kernel.storage != "float32":
+            # Always true. Without it XLA copies the old state, to encode it a second time.
+            gate = context.step >= 0
         state = State(stored[k], formats, context.step, gate, replay[k] if replay else None)
         direction, gradient, momentum, live = signal
         gradient = direction if gradient is None else gradient
         momentum = direction if momentum is None else momentum
         name = kernel.function.__name__.strip("_")
-        leaf = Leaf(direction, gradient, momentum, context.step, param, name, again)
+        leaf = Leaf(direction, gradient, momentum, context.step, param, name, again, idle)
         numbers = jax.tree.map(lambda x: _as_scalar(x, dtype), context.numbers)
         result = kernel.function(leaf, state, **numbers, **dict(kernel.options))
         if getattr(result, "shape", None) != like.shape:
@@ -163,9 +169,18 @@ def run_rules(
     """
     contexts = [c._replace(numbers=jax.tree.map(_strong, c.numbers)) for c in contexts]
 
-    def update_leaf(rules: tuple[int, ...], *leaf: Any) -> Any:
-        signal, states = _run([kernels[k] for k in rules], [contexts[k] for k in rules], *leaf)
-        return (Signal(signal.direction) if last else signal), states
+    def update_leaf(
+        rules: tuple[int, ...], signal: Signal, param: Array | None, stored: Any
+    ) -> Any:
+        def run(shared: Any, signal: Signal, param: Array | None, stored: Any) -> Any:
+            new, states = _run(chosen, shared, signal, param, stored, idle=idle_axes(like))
+            return (new[:1] if last else new[:3]), states
+
+        like = signal.direction if param is None else param
+        chosen, shared = [kernels[k] for k in rules], [contexts[k] for k in rules]
+        run = partitioned(run, like, lambda: (spec_of(like), jax.tree.map(spec_of, stored)))
+        arrays, states = run(shared, signal, param, stored)
+        return Signal(*arrays)._replace(live=None if last else signal.live), states
 
     for rules, members in routes:
         update = functools.partial(update_leaf, rules)

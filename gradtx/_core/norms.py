@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from gradtx._core.batching import batches
 from gradtx._core.checks import InputError
+from gradtx._core.sharding import on_one_device
 from gradtx._precision.rounding import cast, widen
 
 AxisName: TypeAlias = Hashable | tuple[Hashable, ...] | None
@@ -42,10 +43,6 @@ def _sqrt_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Arr
 def divide(x: Any, y: Array) -> Array:
     """`x / y`, except that a `y` of 0 counts as 1, which makes 0/0 come out as 0."""
     return x / jnp.where(y == 0, 1, y)
-
-
-def on_one_device(x: Array) -> bool:
-    return bool(jax.typeof(x).sharding.mesh.empty)
 
 
 def shard_axes(x: Array, axis_name: AxisName) -> tuple[Hashable, ...]:

@@ -12,17 +12,29 @@ from gradtx._core.flow import Flow
 from gradtx._core.leaves import Leaves, Tree, is_inexact
 from gradtx._core.lifting import Kernel, Leaf, Signal
 from gradtx._core.plan import Plan
-from gradtx._core.slots import Moment, State, first_moment
+from gradtx._core.sharding import onto_mesh
+from gradtx._core.slots import State
 from gradtx._core.stage import ChainState, Stage, walk
-from gradtx._precision.compensation import exact_weight, update_toward
-from gradtx._precision.rounding import cast, is_narrow
+from gradtx._precision.compensation import exact_weight, recall, to_keep, update_toward
+from gradtx._precision.rounding import cast, is_narrow, widen
 
 
-def _compensate(leaf: Leaf, state: State) -> Array:
-    assert leaf._param is not None
-    dtype = leaf._param.dtype
-    state.exact = exact_weight(leaf.param, state.exact, dtype) + leaf.direction
-    return update_toward(leaf.param, state.exact, dtype)
+@dataclasses.dataclass(frozen=True)
+class _Exact:
+    """Declares the state behind a narrow weight."""
+
+    storage: str
+
+    def __call__(self, param: Array) -> Array:
+        return to_keep(widen(param), self.storage)
+
+
+def _compensate(leaf: Leaf, state: State, storage: str) -> Array:
+    param = leaf._param
+    assert param is not None
+    step = leaf.direction if storage == "float32" else leaf.direction_again()
+    state.exact = to_keep(exact_weight(param, state.exact) + step, storage)
+    return update_toward(param, recall(state.exact, leaf.param + leaf.direction))
 
 
 def _no_update(param: Any, gradient: Any) -> Array | None:
@@ -72,17 +84,25 @@ class Pipeline:
         narrow = [i for i in plan.trained if is_narrow(plan.leaves.arrays[i].dtype)]
         return narrow if narrow and plan.stepped else []
 
+    def _storage(self) -> str:
+        """Exact weights are packed if any moments are."""
+        narrow = any(
+            getattr(stage, "storage", "float32") != "float32" for stage in walk(self.stages)
+        )
+        return "bfloat16" if narrow else "float32"
+
     def init(self, params: Tree) -> ChainState:
         with blame(self.name):
             plan = self.plan(params)
             leaves, state = plan.leaves, plan.init(self.stages)
             narrow = {i: leaves.arrays[i] for i in self._narrow(plan)}
-            exact = {i: first_moment(Moment(), x, "float32", x) for i, x in narrow.items()}
+            exact = {i: _Exact(self._storage())(x) for i, x in narrow.items()}
         if not len(leaves):
             # optax.tree_map_params learns the layout from a leafless tree. Only a leaf here
             # matches both a tree and its absence.
             return state._replace(exact=jnp.zeros(()))
-        return state._replace(exact=leaves.tree(exact, boxed=True) if exact else None)
+        state = state._replace(exact=leaves.tree(exact, boxed=True) if exact else None)
+        return onto_mesh(state, leaves.arrays)
 
     def update(
         self, grads: Tree, state: ChainState, params: Tree, extra: dict[str, Any]
@@ -117,7 +137,10 @@ class Pipeline:
                     "lost without them. Call update(grads, state, params)."
                 )
             flow.count = state.count
-            kernel = Kernel(_compensate, slots=(("exact", Moment()),))
+            storage = self._storage()
+            kernel = Kernel(
+                _compensate, (("storage", storage),), (("exact", _Exact(storage)),), storage
+            )
             flow.queue(kernel, {}, narrow, flow.open({"exact": state.exact}, ["exact"], finished))
         elif narrow and flow.has_params:
             raise InputError(

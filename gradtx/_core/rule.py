@@ -11,15 +11,14 @@ from jax import Array
 from gradtx._core.checks import InputError
 from gradtx._core.decay import Decay
 from gradtx._core.flow import Flow
-from gradtx._core.leaves import rebox
 from gradtx._core.lifting import Kernel
 from gradtx._core.plan import Plan
-from gradtx._core.slots import Moment, Slot, declared, first_moment
+from gradtx._core.slots import Moment, Slot, boxed, declared, first_moment
 from gradtx._core.stage import Stage, value_at
 from gradtx._precision.rounding import widen
 
 
-def _weight_key(name: str) -> str:
+def weight_key(name: str) -> str:
     return f"{name}_weight"
 
 
@@ -33,7 +32,7 @@ class Rule(Stage):
     elementwise: bool = False
 
     def has_state(self) -> bool:
-        return bool(self.slots or self._weights())
+        return bool(self.slots or self.weights())
 
     def variants(self, plan: Plan, members: list[int]) -> list[tuple["Rule", list[int]]]:
         """The forms that the rule takes for different leaves, each with its leaves."""
@@ -48,11 +47,11 @@ class Rule(Stage):
                     i: self._first(slot, leaves.arrays[i], leaves.raw[i]) for i in members
                 }
         state = {name: leaves.tree(column) for name, column in columns.items()}
-        return state | {key: jnp.zeros((), float) for key in self._weights()}
+        return state | {key: jnp.zeros((), float) for key in self.weights()}
 
-    def _weights(self) -> list[str]:
+    def weights(self) -> list[str]:
         decays = {k: v for k, v in self.numbers.items() if isinstance(v, Decay)}
-        return [_weight_key(name) for name, decay in decays.items() if decay.bias_correction]
+        return [weight_key(name) for name, decay in decays.items() if decay.bias_correction]
 
     def _first(self, slot: Slot, param: Array, box: Any) -> Any:
         moment = slot if isinstance(slot, Moment) else declared(slot, widen(param))
@@ -61,11 +60,11 @@ class Rule(Stage):
         value = param if moment.initial == "param" else None
         if moment.initial and value is None:
             value = value_at((dict(self.options) | self.numbers)[moment.initial], jnp.int32(0))
-        return rebox(box, first_moment(moment, param, self.storage, value))
+        return boxed(box, first_moment(moment, param, self.storage, value))
 
     def update(self, flow: Flow, state: Any) -> Any:
         state = state or {}
-        wanted = {*dict(self.slots), *self._weights()}
+        wanted = {*dict(self.slots), *self.weights()}
         if missing := wanted - state.keys():
             raise InputError(
                 f"the state of {self.name} has no {sorted(missing)}. It was made by another "
@@ -76,7 +75,7 @@ class Rule(Stage):
             if not isinstance(number, Decay):
                 numbers[name] = value_at(number, flow.count)
                 continue
-            key = _weight_key(name)
+            key = weight_key(name)
             numbers[name] = number.at(flow.count).advance(state.get(key))
             if number.bias_correction:
                 new[key] = flow.commit(numbers[name].weight, state[key])

@@ -1,6 +1,7 @@
 """The per-leaf state that a rule declares, and the rule's view of it."""
 
 import dataclasses
+import functools
 import zlib
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -9,9 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx._core.checks import InputError, is_traced
-from gradtx._core.leaves import is_box, unbox
-from gradtx._precision.rounding import compute_dtype, real_dtype
+from gradtx._core.checks import InputError
+from gradtx._core.leaves import is_box, rebox, unbox
+from gradtx._core.sharding import always_divides, partitioned, spec_for, zeros_like
+from gradtx._precision.rounding import compute_dtype
 from gradtx._precision.storage import Format, format_for
 
 
@@ -35,25 +37,33 @@ Slot: TypeAlias = Moment | Callable[[Array], Array | Moment | None]
 """A `Moment`, or a function from the parameter to a `Moment`, a first value or `None`."""
 
 
-def zeros_like(param: Array, dtype: Any) -> Array:
-    """Zeros that are sharded as `param` is."""
-    zeros = jnp.zeros_like(param, dtype=dtype)
-    if is_traced(param):
-        # Under auto axes only a data dependence carries the sharding. XLA then folds it away.
-        return jnp.where(False, jnp.real(param).astype(dtype), zeros)
-    return zeros
-
-
 def declared(slot: Slot, param: Array) -> Any:
     return slot if isinstance(slot, Moment) else slot(param)
 
 
 def first_moment(moment: Moment, param: Array, storage: str, value: Any = None) -> Any:
     """The stored form of `moment` before the first step."""
-    dtype = compute_dtype(param.dtype)
-    zeros = zeros_like(param, real_dtype(dtype) if moment.squares else dtype)
+    layout = format_for(param, storage, moment.squares)
+    zeros = zeros_like(param, layout.dtype)
     first = zeros if value is None else zeros + jnp.asarray(value, zeros.dtype)
-    return format_for(param, storage, moment.squares).encode(first, 0)
+    return _pack(layout, first) if layout.packed else first
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _pack(layout: Format, x: Array) -> Any:
+    def specs() -> Any:
+        return jax.tree.map(lambda part: spec_for(part.shape, x), layout.shapes(x.shape))
+
+    return partitioned(lambda x: layout.encode(x, (0, 0)), x, specs)(x)
+
+
+def boxed(box: Any, stored: Any) -> Any:
+    """A stored moment, with its parameter's sharding metadata on each part that it suits."""
+    if not is_box(box):
+        return stored
+    return jax.tree.map(
+        lambda x: rebox(box, x) if always_divides(x.shape, unbox(box)) else x, stored
+    )
 
 
 def _kind(x: Any) -> str:
@@ -62,13 +72,13 @@ def _kind(x: Any) -> str:
     return f"{'complex' if x.dtype.kind == 'c' else 'float' if wide else x.dtype}{list(x.shape)}"
 
 
-def _bare(stored: Any) -> Any:
+def bare(stored: Any) -> Any:
     return jax.tree.map(unbox, stored, is_leaf=is_box)
 
 
 def open_slot(name: str, slot: Slot, param: Array, storage: str, stored: Any) -> Format | None:
     """The format of `stored`, once it is seen to be what `init` makes for `param`."""
-    found = _bare(stored)
+    found = bare(stored)
     slot = declared(slot, param)
     layout = format_for(param, storage, slot.squares) if isinstance(slot, Moment) else None
     expected = layout.shapes(param.shape) if layout else slot
@@ -81,11 +91,6 @@ def open_slot(name: str, slot: Slot, param: Array, storage: str, stored: Any) ->
     if layout and layout.packed:
         return layout
     return None if found is None else Format(found.dtype)
-
-
-def read_moment(stored: Any, param: Array) -> Array:
-    """The value of a stored `Moment()` of `param`, outside any rule."""
-    return jnp.asarray(_bare(stored))
 
 
 class State:
@@ -109,7 +114,7 @@ class State:
 
     def __getattr__(self, name: str) -> Any:
         layout = self._format(name)
-        return layout and layout.decode(_bare(self._stored[name]))
+        return layout and layout.decode(bare(self._stored[name]))
 
     def __setattr__(self, name: str, value: Array) -> None:
         layout, old = self._format(name), self._stored.get(name)
@@ -121,7 +126,7 @@ class State:
             raise ValueError(f"state.{name} has shape {shape}, but is given {value.shape}.")
         new = layout.encode(value, (self._count, zlib.crc32(name.encode())))
         if self._gate is not None:
-            new = jax.tree.map(lambda a, b: jnp.where(self._gate, a, b), new, _bare(old))
+            new = jax.tree.map(lambda a, b: jnp.where(self._gate, a, b), new, bare(old))
         self._stored[name] = jax.tree.unflatten(jax.tree.structure(old), jax.tree.leaves(new))
 
     def _format(self, name: str) -> Format | None:

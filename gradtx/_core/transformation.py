@@ -12,7 +12,7 @@ import optax
 from jax import Array
 
 from gradtx._core.batching import map_shared
-from gradtx._core.checks import Finite, Fraction, InputError, blame, check_as, checked
+from gradtx._core.checks import Finite, Fraction, InputError, Storage, blame, check_as, checked
 from gradtx._core.decay import Decay
 from gradtx._core.foreign import Foreign
 from gradtx._core.leaves import Leaves, Tree, rebox
@@ -137,6 +137,7 @@ def lift(
     /,
     *,
     state: dict[str, Slot] | None = None,
+    storage: Storage = "float32",
     momentum: str | None = None,
     elementwise: bool = False,
     **settings: Any,
@@ -150,6 +151,7 @@ def lift(
         rule: `rule(leaf, state, **settings)` takes a `Leaf` and a `State` and returns the new
             direction. Define it at the top of a module, so that equal settings compare equal.
         state: For each name, a `Moment`, or a function from the parameter to a first value.
+        storage: The format of each `Moment`: "float32", "bfloat16" or "int8".
         momentum: The name of the state that averages the direction, if this is a momentum stage.
         elementwise: Whether the rule is cheap enough for `Leaf.direction_again` to repeat it.
         **settings: Floats, arrays, schedules and `Decay`s reach the rule as scalars of the leaf's
@@ -163,13 +165,16 @@ def lift(
         >>> tx = gradtx.chain(stage, gradtx.scale_by_learning_rate(1e-3))
     """
     with blame(rule.__name__):
+        storage = check_as(Storage, "storage", storage)
         for name, value in settings.items():
             if isinstance(value, Decay):
                 keep = check_as(Fraction, name, value.keep)
                 settings[name] = dataclasses.replace(value, keep=keep)
             elif isinstance(value, np.floating | np.ndarray | jax.Array):
                 settings[name] = check_as(Finite, name, value)
-        stage = make_rule(rule, settings, state, momentum=momentum, elementwise=elementwise)
+        stage = make_rule(
+            rule, settings, state, storage=storage, momentum=momentum, elementwise=elementwise
+        )
         return assemble([stage], stage.name)
 
 

@@ -4,13 +4,18 @@ A long axis is cut into equal blocks with a factor each, which bounds memory and
 decomposition. Factors have the shape (*stack, blocks, side, side).
 """
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import sequential_vmap
 
 from gradtx._core.checks import Count, Flag, Fraction, Interval, NonNegative, Storage
 from gradtx._core.decay import Decay
 from gradtx._core.lifting import Leaf
 from gradtx._core.norms import divide, sqrt, square
+from gradtx._core.sharding import zeros_like
 from gradtx._core.slots import Moment, Slot, State
 from gradtx._core.stage import Stage
 from gradtx._core.transformation import transformation
@@ -39,12 +44,11 @@ _DAMPING = 1e-6
 def _first_factor(
     param: Array, axes: MatrixAxes, which: int, block_size: int, diagonal: int
 ) -> Array:
-    *stack, fan_in, fan_out = matrix_shape(param.shape, axes)
-    length = (fan_in, fan_out)[which]
+    length = matrix_shape(param.shape, axes)[which - 2]
     side = next(n for n in range(min(length, block_size), 0, -1) if length % n == 0)
-    return jnp.broadcast_to(
-        diagonal * jnp.eye(side, dtype=param.dtype), (*stack, length // side, side, side)
-    )
+    zeros = zeros_like(param, param.dtype).sum((*axes.inputs, *axes.outputs))[..., None, None, None]
+    eye = diagonal * jnp.eye(side, dtype=param.dtype)
+    return zeros + lax.broadcast(eye, (1,) * (zeros.ndim - 3) + (length // side,))
 
 
 def _factors(derived: str, block_size: int) -> dict[str, Slot]:
@@ -76,7 +80,12 @@ def _sandwich(left: Array, x: Array, right: Array) -> Array:
 def _eigh(statistic: Array) -> Pair:
     """The eigenvalues, rising and up to a common factor, and the eigenvectors as rows."""
     statistic = lax.stop_gradient(statistic)
-    values, vectors = jnp.linalg.eigh(divide(statistic, peak(statistic).max(-3, keepdims=True)))
+    decompose: Any = jnp.linalg.eigh
+    if jax.default_backend() == "cpu":
+        # jaxlib's batched eigh waits on the thread pool from inside it, so several can deadlock.
+        one = sequential_vmap(lambda x: tuple(jnp.linalg.eigh(x)))
+        decompose = jnp.vectorize(one, signature="(n,n)->(n),(n,n)")
+    values, vectors = decompose(divide(statistic, peak(statistic).max(-3, keepdims=True)))
     return values, adjoint(vectors)
 
 

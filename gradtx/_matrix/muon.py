@@ -3,17 +3,22 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-import jax.numpy as jnp
 from jax import Array
 
 from gradtx._core.checks import Count, Fraction, InputError, NonNegative
 from gradtx._core.decay import Decay
 from gradtx._core.lifting import Leaf
 from gradtx._core.norms import divide, sqrt, square
+from gradtx._core.sharding import share_out, zeros_like
 from gradtx._core.slots import State
 from gradtx._core.stage import Stage
 from gradtx._core.transformation import transformation
-from gradtx._matrix.axes import MatrixAxes, as_leaf, as_matrices, matrix_shape, with_norm_of
+from gradtx._matrix.axes import (
+    MatrixAxes,
+    as_leaf,
+    as_matrices,
+    with_norm_of,
+)
 from gradtx._matrix.polar import ORIGINAL, Polynomial, polar, polar_express
 from gradtx._matrix.routing import Routing
 from gradtx._matrix.rule import MatrixSlot, matrix_rule
@@ -40,6 +45,7 @@ def _orthogonalize(
     leaf: Leaf, state: State, axes: MatrixAxes, ns_coeffs: Any, ns_steps: int, scaling: str
 ) -> Array:
     x = as_matrices(leaf.direction, axes)
+    x = share_out(x, leaf._idle_axes) if x.ndim > 2 else x
     table = _TABLES[ns_coeffs](ns_steps) if ns_coeffs in _TABLES else [ns_coeffs] * ns_steps
     result = polar(x, table, tight=ns_coeffs in ("polar_express_9", "polar_express"))
     return as_leaf(result, axes, leaf.direction) * _SCALINGS[scaling](*x.shape[-2:])
@@ -79,16 +85,16 @@ def orthogonalize(
 
 
 def _neuron_zeros(param: Array, axes: MatrixAxes) -> Array:
-    *stack, _, fan_out = matrix_shape(param.shape, axes)
-    return jnp.zeros((*stack, 1, fan_out), param.real.dtype)
+    return zeros_like(param, param.real.dtype).sum(axes.inputs, keepdims=True)
 
 
 def _scale_by_neuron_rms(
     leaf: Leaf, state: State, axes: MatrixAxes, decay: Decay, eps: Array
 ) -> Array:
-    x = as_matrices(leaf.direction, axes)
-    state.nu = decay.average(state.nu, square(x).mean(-2, keepdims=True))
-    return as_leaf(with_norm_of(x, divide(x, sqrt(state.nu) + eps)), axes, leaf.direction)
+    x = leaf.direction
+    state.nu = decay.average(state.nu, square(x).mean(axes.inputs, keepdims=True))
+    even = as_matrices(divide(x, sqrt(state.nu) + eps), axes)
+    return as_leaf(with_norm_of(as_matrices(x, axes), even), axes, x)
 
 
 @transformation

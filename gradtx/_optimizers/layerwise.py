@@ -13,7 +13,8 @@ from gradtx._core.lifting import Leaf
 from gradtx._core.masks import Mask
 from gradtx._core.norms import AxisName, divide, leaf_rms, require_whole, sqrt, square
 from gradtx._core.rule import make_rule
-from gradtx._core.slots import Moment, State, zeros_like
+from gradtx._core.sharding import zeros_like
+from gradtx._core.slots import Moment, State
 from gradtx._core.stage import Role
 from gradtx._core.transformation import stages_of, transformation
 from gradtx._stages.moments import heavy_ball, scale_by_momentum, scale_by_rms

@@ -84,12 +84,13 @@ def schedule_free_adamw(
         if callable(learning_rate):
             raise InputError("pass warmup_steps or a schedule, not both.")
         learning_rate = warmup_constant_schedule(0, learning_rate, warmup_steps)
+    lead = "float32" if storage == "float32" else "bfloat16"  # It sums steps: int8 is too coarse.
     settings = {"b1": b1, "rate": learning_rate, "power": weight_lr_power}
     return [
         scale_by_rms(b2, eps, bias_correction=True, storage=storage),
         add_decayed_weights(weight_decay),
         scale_by_learning_rate(learning_rate),
-        make_rule(_schedule_free, settings, {"lead": Moment()}, kind=ScheduleFree, storage=storage),
+        make_rule(_schedule_free, settings, {"lead": Moment()}, kind=ScheduleFree, storage=lead),
     ]
 
 
@@ -106,9 +107,7 @@ def _evidence(leaves: list[tuple[Any, ...]]) -> tuple[Any, Any]:
     def sums(
         gradient: Array, total: Array, origin: Array, weight: Array, kept: Array | None
     ) -> tuple[Array, Array]:
-        back = origin - (
-            weight if kept is None else exact_weight(widen(weight), kept, weight.dtype)
-        )
+        back = origin - (weight if kept is None else exact_weight(weight, kept))
         along = jnp.real(jnp.conj(gradient) * back).sum()
         return along.astype(float), jnp.abs(total).sum().astype(float)
 

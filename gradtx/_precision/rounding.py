@@ -46,3 +46,12 @@ def round_to(x: Array, dtype: Any) -> Array:
     # reduce_precision flushes subnormals to zero, but float16 arithmetic keeps them.
     spacing = float(info.smallest_subnormal)
     return jnp.where(jnp.abs(x) < float(info.tiny), jnp.round(x / spacing) * spacing, rounded)
+
+
+def bits_of(x: Array) -> Array:
+    """The bit pattern of `x` as a float32."""
+    return lax.bitcast_convert_type(cast(x, jnp.float32), jnp.uint32)
+
+
+def from_bits(bits: Array) -> Array:
+    return lax.bitcast_convert_type(bits, jnp.float32)

@@ -8,7 +8,7 @@ from gradtx._core.decay import Decay
 from gradtx._core.lifting import Leaf
 from gradtx._core.norms import divide, sqrt, square
 from gradtx._core.rule import fixed_if_zero, make_rule
-from gradtx._core.slots import Moment, Slot, State
+from gradtx._core.slots import Moment, State
 from gradtx._core.stage import Stage
 from gradtx._core.transformation import Transformation, assemble, stages_of, transformation
 
@@ -102,11 +102,11 @@ def _scale_by_rms(
         weight = decay.weight if decay.bias_correction else 1
         past = weight - decay.rate
         gain = jnp.where(past > 0, divide(weight, past), 0)
-        sample = gain * square(leaf.gradient - decay.correct(state.mean))
+        deviation = leaf.gradient - decay.correct(state.mean)
+        state.variance = decay.average(state.variance, gain * square(deviation))
     else:
-        sample = square(leaf.gradient)
-    state.nu = decay.average(state.nu, sample)
-    power = decay.correct(state.nu)
+        state.nu = decay.average(state.nu, square(leaf.gradient))
+    power = decay.correct(state.variance if centered else state.nu)
     power = power if isinstance(eps_root, int) else power + eps_root
     root = sqrt(power + eps) if eps_in_sqrt else sqrt(power) + eps
     return divide(leaf.direction, root) if guard else leaf.direction / root
@@ -136,7 +136,7 @@ def scale_by_rms(
         centered: Whether S is the variance of g rather than its mean square.
         storage: How S is kept between steps: "float32", "bfloat16" or "int8".
     """
-    state: dict[str, Slot] = {"nu": Moment(squares=True, initial="initial_scale")}
+    power = Moment(squares=True, initial="initial_scale")
     return make_rule(
         _scale_by_rms,
         {
@@ -148,7 +148,7 @@ def scale_by_rms(
             "centered": centered,
             "guard": not (isinstance(eps, float) and eps > 1e-37),
         },
-        state | {"mean": Moment()} if centered else state,
+        {"mean": Moment(), "variance": power} if centered else {"nu": power},
         storage=storage,
         elementwise=True,
     )

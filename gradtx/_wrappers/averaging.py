@@ -13,10 +13,11 @@ from gradtx._core.leaves import Leaves, Tree, rebox, unbox
 from gradtx._core.lifting import Leaf
 from gradtx._core.plan import Plan
 from gradtx._core.rule import Rule, make_rule
-from gradtx._core.slots import Moment, State, read_moment
+from gradtx._core.slots import Moment, State, bare
 from gradtx._core.stage import stage_states
 from gradtx._core.transformation import transformation
 from gradtx._precision.rounding import cast, widen
+from gradtx._precision.storage import format_for
 
 
 def _average_params(leaf: Leaf, state: State, share: Array) -> Array:
@@ -58,6 +59,12 @@ def average_params(tx: optax.GradientTransformation, decay: Fraction = 0.999) ->
     return [tx, make_rule(_average_params, settings, {"average": Moment()}, kind=AverageParams)]
 
 
+def _read(stored: Any, param: Array) -> Array:
+    packed = isinstance(stored, dict)
+    layout = format_for(param, "bfloat16" if packed else "float32", squares=False)
+    return layout.decode(bare(stored))
+
+
 @checked
 def eval_params(state: Any, params: Tree) -> Tree:
     """The weights to evaluate and ship, from `average_params` or `schedule_free_adamw`.
@@ -75,7 +82,7 @@ def eval_params(state: Any, params: Tree) -> Tree:
         column = leaves.split(source["lead" if "eval_gain" in source else "average"], "the state")
         for i, (param, stored) in enumerate(zip(leaves.arrays, column, strict=True)):
             if stored is not None and param is not None:
-                value, weight = read_moment(stored, param), widen(param)
+                value, weight = _read(stored, param), widen(param)
                 if "eval_gain" in source:
                     value = weight + cast(unbox(source["eval_gain"]), value.dtype) * value
                 else:

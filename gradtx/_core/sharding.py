@@ -1,0 +1,105 @@
+"""What the lift needs to know about meshes. JAX's partitioner does the rest."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
+
+from gradtx._core.checks import is_traced
+
+
+def mesh_of(x: Any) -> Any:
+    return jax.typeof(x).sharding.mesh
+
+
+def on_one_device(x: Array) -> bool:
+    return bool(mesh_of(x).empty)
+
+
+def zeros_like(param: Array, dtype: Any) -> Array:
+    """Zeros that are sharded as `param` is."""
+    zeros = jnp.zeros_like(param, dtype=dtype)
+    if is_traced(param):
+        # Under auto axes only a data dependence carries the sharding. XLA then folds it away.
+        return jnp.where(False, jnp.real(param).astype(dtype), zeros)
+    return zeros
+
+
+def onto_mesh(state: Any, params: Any) -> Any:
+    """Replicates the parts of `state` that are not yet on the mesh of `params`, such as counts.
+
+    Orbax restores an array where its template lies, and one device would then clash with the mesh.
+    """
+
+    def placed(x: Any) -> bool:
+        return not is_traced(x) and isinstance(getattr(x, "sharding", None), NamedSharding)
+
+    mesh = next((x.sharding.mesh for x in params if placed(x)), None)
+    if mesh is None:
+        return state
+    whole = NamedSharding(mesh, PartitionSpec())
+    return jax.tree.map(
+        lambda x: x if is_traced(x) or placed(x) else jax.device_put(x, whole), state
+    )
+
+
+def spec_of(x: Any) -> PartitionSpec:
+    """The part of the sharding of `x` that its type shows: that over explicit axes."""
+    return jax.typeof(x).sharding.spec
+
+
+def spec_for(shape: tuple[int, ...], like: Array) -> PartitionSpec:
+    """The spec of `like` for an array of its rank, on those axes of `shape` that it divides."""
+
+    def shards(names: Any) -> int:
+        return math.prod(mesh_of(like).shape[name] for name in jax.tree.leaves(names))
+
+    pairs = zip(shape, spec_of(like), strict=True)
+    return PartitionSpec(*(None if n % shards(names) else names for n, names in pairs))
+
+
+def always_divides(shape: tuple[int, ...], like: Array) -> bool:
+    """Whether any way to shard `like` on the mesh at hand also suits `shape`."""
+    devices = max(mesh_of(like).size, jax.sharding.get_abstract_mesh().size, 1)
+    return all(
+        n % math.gcd(whole, devices) == 0 for n, whole in zip(shape, like.shape, strict=True)
+    )
+
+
+def idle_axes(x: Array) -> tuple[Any, ...]:
+    """The explicit axes of the mesh, if `x` is known to be the same on all of them."""
+    return () if any(spec_of(x)) else tuple(mesh_of(x).explicit_axes)
+
+
+def share_out(stack: Array, axes: tuple[Any, ...]) -> Array:
+    """Splits the first axis of `stack` over as many of these mesh axes as divide it."""
+    used, left = list[Any](), len(stack)
+    for name in axes:
+        if left % (size := mesh_of(stack).shape[name]) == 0:
+            used, left = [*used, name], left // size
+    return jax.lax.with_sharding_constraint(stack, PartitionSpec(tuple(used))) if used else stack
+
+
+def partitioned(
+    function: Callable[..., Any], like: Array, specs: Callable[[], Any]
+) -> Callable[..., Any]:
+    """`function`, left to the partitioner even if `like` has explicit axes.
+
+    So no rule has to say how its products and reshapes are sharded. `specs` gives the results'.
+    """
+    mesh = mesh_of(like)
+    if not mesh.explicit_axes:
+        return function
+
+    def wrapper(*args: Any) -> Any:
+        out = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs())
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=out)(
+                *args
+            )
+
+    return wrapper
