@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench bench-matrix
+.PHONY: demo test lint bench bench-matrix bench-storage bench-sharded
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m gradtx.demo
@@ -18,6 +18,9 @@ lint: $(VENV)/.dev
 bench-matrix: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.polar
 	$(BIN)/python -m benchmarks.time_to_loss
+
+bench-storage bench-sharded: bench-%: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.$* $(ONLY)
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.steps $(ONLY)

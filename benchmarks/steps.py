@@ -1,12 +1,10 @@
 """The time of one optimizer step beside Optax's. Name sections to run only those."""
 
-import argparse
-
 import numpy as np
 import optax
 
 import gradtx
-from benchmarks.timing import Step, Stream, in_turns, machine, ms, ratio, table
+from benchmarks.timing import Step, Stream, in_turns, main, ms, ratio, table
 from benchmarks.trees import SHAPES, nbytes
 
 LIBRARIES = (optax, gradtx)
@@ -139,11 +137,5 @@ def no_jit():
     table("Without jit", ["tree", "optimizer", "Optax ms", "gradtx ms", "ratio"], rows())
 
 
-SECTIONS = {section.__name__: section for section in (plain, catalogue, first_call, no_jit)}
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", metavar="|".join(SECTIONS))
-    print(machine())
-    for section in parser.parse_args().sections or SECTIONS:
-        SECTIONS[section]()
+    main(__doc__, plain, catalogue, first_call, no_jit)

@@ -1,5 +1,6 @@
 """Timing in turns, so that the drift of a shared machine cancels in the ratios."""
 
+import argparse
 import gc
 import os
 import platform
@@ -47,12 +48,13 @@ def ratio(times, top=0, bottom=1):
 class Step:
     """`update` and `apply_updates` from one library. Each call is one more step."""
 
-    def __init__(self, library, tx, shapes, dtype=jnp.float32, jit=True):
+    def __init__(self, library, tx, shapes, dtype=jnp.float32, jit=True, sharding=None):
         def step(params, state, grads):
             updates, state = tx.update(grads, state, params)
             return library.apply_updates(params, updates), state
 
         self.params, self.grads = fill(shapes, 0, dtype), fill(shapes, 1, dtype)
+        self.params, self.grads = jax.device_put((self.params, self.grads), sharding)
         self.state = jax.tree.map(jnp.copy, tx.init(self.params))  # Some alias the params.
         self.step = jax.jit(step, donate_argnums=(0, 1)) if jit else step
 
@@ -105,3 +107,14 @@ def table(title, header, rows):
 
 def ms(times):
     return f"{1e3 * np.median(times):.3g}"
+
+
+def main(description, *sections):
+    """Runs the sections named on the command line, or all."""
+    by_name = {section.__name__: section for section in sections}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("sections", nargs="*", metavar="|".join(by_name))
+    chosen = parser.parse_args().sections or by_name
+    print(machine())
+    for name in chosen:
+        by_name[name]()

@@ -31,13 +31,13 @@ def repeat_step(step, carry, steps):
     return carry, losses
 
 
-def train_nnx(tx, steps, dtype=jnp.float32):
+def train_nnx(tx, steps, dtype=jnp.float32, width=32):
     nnx = import_nnx()
 
     class Net(nnx.Module):
         def __init__(self, rngs):
-            self.hidden = nnx.Linear(4, 32, param_dtype=dtype, rngs=rngs)
-            self.head = nnx.Linear(32, 2, param_dtype=dtype, rngs=rngs)
+            self.hidden = nnx.Linear(4, width, param_dtype=dtype, rngs=rngs)
+            self.head = nnx.Linear(width, 2, param_dtype=dtype, rngs=rngs)
 
     @nnx.jit
     def step(model, optimizer):
@@ -51,12 +51,12 @@ def train_nnx(tx, steps, dtype=jnp.float32):
     return nnx.state(model), optimizer.opt_state, losses
 
 
-def train_linen(tx, steps, dtype=jnp.float32):
+def train_linen(tx, steps, dtype=jnp.float32, width=32):
     class Net(nn.Module):
         @nn.compact
         def __call__(self, x):
             boxed = nn.with_partitioning(nn.initializers.lecun_normal(), (None, "model"))
-            x = nn.Dense(32, kernel_init=boxed, param_dtype=dtype, name="hidden")(x)
+            x = nn.Dense(width, kernel_init=boxed, param_dtype=dtype, name="hidden")(x)
             return nn.Dense(2, param_dtype=dtype, name="head")(nn.relu(x))
 
     @jax.jit
@@ -71,9 +71,9 @@ def train_linen(tx, steps, dtype=jnp.float32):
     return state.params, state.opt_state, losses
 
 
-def train_haiku(tx, steps, dtype=jnp.float32):
+def train_haiku(tx, steps, dtype=jnp.float32, width=32):
     def forward(x):
-        return hk.Linear(2, name="head")(jax.nn.relu(hk.Linear(32, name="hidden")(x)))
+        return hk.Linear(2, name="head")(jax.nn.relu(hk.Linear(width, name="hidden")(x)))
 
     @jax.jit
     def step(carry):
@@ -97,14 +97,15 @@ class EquinoxNet(eqx.Module):
         return self.head(self.activation(self.hidden(x)))
 
 
-def equinox_net(dtype=jnp.float32):
+def equinox_net(dtype=jnp.float32, width=32):
     first, second = jax.random.split(KEY)
     return EquinoxNet(
-        eqx.nn.Linear(4, 32, dtype=dtype, key=first), eqx.nn.Linear(32, 2, dtype=dtype, key=second)
+        eqx.nn.Linear(4, width, dtype=dtype, key=first),
+        eqx.nn.Linear(width, 2, dtype=dtype, key=second),
     )
 
 
-def train_equinox(tx, steps, dtype=jnp.float32):
+def train_equinox(tx, steps, dtype=jnp.float32, width=32):
     @eqx.filter_jit
     def step(tx, carry):
         model, state = carry
@@ -112,7 +113,7 @@ def train_equinox(tx, steps, dtype=jnp.float32):
         updates, state = tx.update(grads, state, eqx.filter(model, eqx.is_array))
         return (eqx.apply_updates(model, updates), state), loss
 
-    model = equinox_net(dtype)
+    model = equinox_net(dtype, width)
     carry = model, tx.init(eqx.filter(model, eqx.is_array))
     (model, state), losses = repeat_step(lambda carry: step(tx, carry), carry, steps)
     return eqx.filter(model, eqx.is_array), state, losses

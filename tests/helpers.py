@@ -61,3 +61,7 @@ def compile_step(tx, params):
     state = jax.eval_shape(tx.init, params)
     jitted = jax.jit(lambda *args: step(tx, *args)[:2], donate_argnums=(0, 1))
     return jitted.lower(params, state, params).compile()
+
+
+def nbytes(tree):
+    return sum(x.nbytes for x in jax.tree.leaves(tree))

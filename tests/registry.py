@@ -17,6 +17,14 @@ class Entry(NamedTuple):
     """Optax's version, which takes the same arguments."""
     unusual: tuple[dict, ...] = ()
 
+    def with_moments(self, **settings):
+        """The optimizer in a form that keeps moments, if it has one."""
+        if self.make is gradtx.sign_sgd:
+            return self.make(self.rate)
+        return self.make(
+            self.rate, **settings | ({"momentum": 0.5} if self.make is gradtx.sgd else {})
+        )
+
 
 def optax_rmsprop(rate, **settings):
     return optax.rmsprop(rate, **{"decay": 0.999, "eps_in_sqrt": False} | settings)
@@ -130,3 +138,5 @@ OPTIMIZERS = {
 }
 
 each_optimizer = pytest.mark.parametrize("entry", OPTIMIZERS.values(), ids=OPTIMIZERS)
+STATEFUL = {name: entry for name, entry in OPTIMIZERS.items() if name != "sign_sgd"}
+each_stateful_optimizer = pytest.mark.parametrize("entry", STATEFUL.values(), ids=STATEFUL)
