@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench bench-matrix bench-storage bench-sharded
+.PHONY: demo test lint notebooks reference bench bench-matrix bench-interfaces bench-storage bench-sharded
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m gradtx.demo
@@ -15,11 +15,17 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+notebooks: $(VENV)/.docs
+	$(BIN)/jupyter execute --inplace notebooks/*.ipynb
+
+reference: $(VENV)/.docs
+	$(BIN)/python -W error -m pdoc --docformat google --output-directory build/reference gradtx gradtx.testing
+
 bench-matrix: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.polar
 	$(BIN)/python -m benchmarks.time_to_loss
 
-bench-storage bench-sharded: bench-%: $(VENV)/.dev
+bench-interfaces bench-storage bench-sharded: bench-%: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.$* $(ONLY)
 
 bench: $(VENV)/.dev

@@ -149,3 +149,7 @@ def test_params_narrowed_after_init():
 def test_apply_updates_does_not_broadcast():
     with pytest.raises(ValueError, match=r"^apply_updates: the update for 'encoder/bias'"):
         gradtx.apply_updates(PARAMS, with_bias(jnp.ones((8, 2))))
+
+
+def test_scaling_a_step_by_zero_is_allowed():
+    assert first_update(chain(sgd(1), scale(0)), 1.0, 2.0) == 0

@@ -84,6 +84,14 @@ def share_out(stack: Array, axes: tuple[Any, ...]) -> Array:
     return jax.lax.with_sharding_constraint(stack, PartitionSpec(tuple(used))) if used else stack
 
 
+def keep_whole(x: Array, axes: int) -> Array:
+    """Keeps the partitioner from splitting the last `axes` axes of `x`."""
+    if not mesh_of(x).auto_axes:
+        return x
+    spec = PartitionSpec(*[PartitionSpec.UNCONSTRAINED] * (x.ndim - axes), *[None] * axes)
+    return jax.lax.with_sharding_constraint(x, NamedSharding(mesh_of(x), spec))
+
+
 def partitioned(
     function: Callable[..., Any], like: Array, specs: Callable[[], Any]
 ) -> Callable[..., Any]:

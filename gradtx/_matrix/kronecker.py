@@ -15,7 +15,7 @@ from gradtx._core.checks import Count, Flag, Fraction, Interval, NonNegative, St
 from gradtx._core.decay import Decay
 from gradtx._core.lifting import Leaf
 from gradtx._core.norms import divide, sqrt, square
-from gradtx._core.sharding import zeros_like
+from gradtx._core.sharding import keep_whole, zeros_like
 from gradtx._core.slots import Moment, Slot, State
 from gradtx._core.stage import Stage
 from gradtx._core.transformation import transformation
@@ -68,7 +68,7 @@ def _observe(state: State, gradient: Array, decay: Decay) -> None:
     for name, x in (("left", gradient), ("right", adjoint(gradient))):
         old = getattr(state, name)
         blocks = _row_blocks(lax.stop_gradient(x), old)
-        setattr(state, name, decay.average(old, matmul(blocks, adjoint(blocks))))
+        setattr(state, name, decay.average(old, keep_whole(matmul(blocks, adjoint(blocks)), 3)))
 
 
 def _sandwich(left: Array, x: Array, right: Array) -> Array:
@@ -135,7 +135,7 @@ def _soap(
         return new, mu, nu
 
     bases, mu, nu = lax.cond(_is_due(leaf.count, every), refresh, lambda *same: same, bases, mu, nu)
-    state.left_basis, state.right_basis = bases
+    state.left_basis, state.right_basis = (keep_whole(basis, 3) for basis in bases)
     state.mu, state.nu = as_leaf(mu, axes, leaf.direction), as_leaf(nu, axes, leaf.direction)
     return as_leaf(direction, axes, leaf.direction)
 
@@ -183,13 +183,14 @@ def _inverse_fourth_root(statistic: Array) -> Array:
 
 def _shampoo(leaf: Leaf, state: State, axes: MatrixAxes, decay: Decay, every: Array) -> Array:
     _observe(state, as_matrices(leaf.gradient, axes), decay)
-    state.left_root, state.right_root = lax.cond(
+    roots = lax.cond(
         _is_due(leaf.count, every),
         lambda *_: (_inverse_fourth_root(state.left), _inverse_fourth_root(state.right)),
         lambda *same: same,
         state.left_root,
         state.right_root,
     )
+    state.left_root, state.right_root = (keep_whole(root, 3) for root in roots)
     whitened = _sandwich(state.left_root, as_matrices(leaf.momentum, axes), state.right_root)
     return as_leaf(with_norm_of(as_matrices(leaf.direction, axes), whitened), axes, leaf.direction)
 

@@ -28,10 +28,10 @@ class Scale(Stage):
 @transformation
 def scale(step_size: Finite) -> Stage:
     """Multiplies the direction by `step_size`. A negative one serves as a learning rate."""
-    if not isinstance(step_size, float):
+    if not isinstance(step_size, float) or step_size == 0:
         role = Role.SCALE
     else:
-        role = Role.NONE if step_size > 0 else Role.NEGATE if step_size in (0, -1) else Role.RATE
+        role = Role.NONE if step_size > 0 else Role.NEGATE if step_size == -1 else Role.RATE
     return Scale(name="scale", numbers={"step_size": step_size}, role=role)
 
 
