@@ -1,0 +1,36 @@
+"""What a user of the installed package relies on."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from mypy import api
+
+TOP = Path(__file__).parent.parent
+USER_CODE = """
+import jax, jax.numpy as jnp, numpy as np
+import gradtx
+from gradtx.testing import check_transformation
+
+rate = gradtx.warmup_cosine_decay_schedule(0, 1e-3, 10, 100)
+adamw = gradtx.adamw(rate, b1=np.float32(0.9), mask="*/kernel", storage=jnp.int8)
+tx: gradtx.Transformation = gradtx.accumulate(gradtx.chain(gradtx.clip(1), adamw), 4)
+params = {"w": jnp.ones(2)}
+updates, state = tx.update(params, tx.init(params), params, extra=1)
+step: jax.Array = gradtx.metrics(state)["step"] + state.count
+check_transformation(gradtx.muon(0.1, routing={"w": gradtx.MatrixAxes(0, 1)}))
+gradtx.adam("1e-3")  # type: ignore[arg-type]
+gradtx.adam(1e-3, beta=0.9)  # type: ignore[call-arg]
+"""
+
+
+def test_import_needs_only_the_runtime_dependencies():
+    code = "import sys, gradtx.testing; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], cwd=TOP, text=True).split()
+    assert "gradtx" in loaded
+    assert not {"flax", "haiku", "equinox", "orbax", "sklearn", "matplotlib", "tqdm"} & {*loaded}
+
+
+def test_a_users_code_type_checks_and_mistakes_do_not():
+    report, _, status = api.run(["--config-file", str(TOP / "pyproject.toml"), "-c", USER_CODE])
+    assert status == 0, report
