@@ -49,7 +49,7 @@ def metrics(state: Any) -> dict[str, Array]:
         for field in (field for field in _METRICS if field in kept):
             name, value = "/".join([_METRICS[field], *key.split("__", 1)[1:]]), unbox(kept[field])
             if field.startswith("skipped"):
-                value += found.pop(name, 0)
+                value = value + found.pop(name, 0)
             while field == "last_rate" and name in found:
                 name += "'"
             found.setdefault(name, value)

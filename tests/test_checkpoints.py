@@ -124,3 +124,11 @@ def test_stored_checkpoints_open_whole_and_continue(name):
         for x in (saved["params"], later)
     )
     assert error < 0.01 * moved
+
+
+def test_a_restored_state_can_be_read():
+    tx, params = gradtx.skip_nonfinite(gradtx.average_params(gradtx.sgd(1))), jnp.ones(2)
+    params, state, _ = step(tx, params, tx.init(params), params)
+    restored = through_msgpack(state, state, None)
+    assert gradtx.metrics(restored) == gradtx.metrics(state)
+    np.testing.assert_array_equal(gradtx.eval_params(restored, params), 0)

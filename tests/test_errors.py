@@ -51,6 +51,8 @@ def test_bad_learning_rate(entry, rate):
         (lambda: adam(gradtx.linear_schedule(0.1, -0.1, 5)), "^adam: each value of the schedule"),
         (lambda: gradtx.metrics(PARAMS), "^metrics: found no gradtx state"),
         (lambda: gradtx.eval_params(sgd(1).init(PARAMS), PARAMS), "^eval_params: .*average_params"),
+        (lambda: chain(adam(0.1), optax.scale_by_learning_rate(0.1)).init(PARAMS), "two learning"),
+        (lambda: chain(sgd(0.1), optax.add_decayed_weights(0.1)), "grow"),
         (lambda: gradtx.clip(-1), "^clip: max_delta"),
         (lambda: chain(gradtx.scale_by_rms, sgd(1)), r"^chain: .*Call it: scale_by_rms\(...\)"),
         (lambda: chain([sgd(1)]), r"Unpack it with \*"),
@@ -153,3 +155,7 @@ def test_apply_updates_does_not_broadcast():
 
 def test_scaling_a_step_by_zero_is_allowed():
     assert first_update(chain(sgd(1), scale(0)), 1.0, 2.0) == 0
+
+
+def test_decay_after_an_optax_stage_that_is_no_learning_rate_is_allowed():
+    assert chain(optax.centralize(), add_decayed_weights(0.1)).init(PARAMS).count == 0

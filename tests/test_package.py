@@ -31,6 +31,7 @@ def test_import_needs_only_the_runtime_dependencies():
     assert not {"flax", "haiku", "equinox", "orbax", "sklearn", "matplotlib", "tqdm"} & {*loaded}
 
 
-def test_a_users_code_type_checks_and_mistakes_do_not():
-    report, _, status = api.run(["--config-file", str(TOP / "pyproject.toml"), "-c", USER_CODE])
-    assert status == 0, report
+def test_a_users_code_type_checks_and_mistakes_do_not(tmp_path):
+    (script := tmp_path / "train.py").write_text(USER_CODE)
+    report, errors, status = api.run(["--config-file", str(TOP / "pyproject.toml"), str(script)])
+    assert status == 0, report + errors

@@ -79,6 +79,7 @@ def test_infinite_narrow_weights_stay_infinite():
     [
         gradtx.clip_by_global_norm(1),
         gradtx.scale(-1),
+        gradtx.chain(gradtx.clip(1), gradtx.scale(gradtx.constant_schedule(1))),
         gradtx.chain(gradtx.clip(1), optax.clip(1)),
         gradtx.chain(gradtx.scale(1), gradtx.ewa()),
     ],

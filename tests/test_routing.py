@@ -168,6 +168,24 @@ def test_equinox():
             {"wte": (9, 4), "layers": {"up": (3, 4, 8), "alpha": (3, 4)}, "lm_head": (4, 9)},
             {"layers/up": "3 of 4→8"},
         ),
+        (
+            {
+                "classifier": {
+                    "mlp": {
+                        f"linear_{k}": {"w": s} for k, s in enumerate([(8, 32), (32, 32), (32, 10)])
+                    }
+                }
+            },
+            {"classifier/mlp/linear_0/w": "8→32", "classifier/mlp/linear_1/w": "32→32"},
+        ),
+        (
+            {"conv": {"w": (3, 3, 1, 8)}, "linear": {"w": (30, 10)}, "linear_1": {"w": (128, 30)}},
+            {"conv/w": "9→8", "linear_1/w": "128→30"},
+        ),
+        (
+            {"lstm": {"linear": {"w": (24, 64)}}, "linear": {"w": (16, 10)}},
+            {"lstm/linear/w": "24→64"},
+        ),
         ({"moe": {"experts": {"kernel": (5, 4, 8)}}}, {"moe/experts/kernel": "5 of 4→8"}),
         ({"x": {"lora_a": (8, 2), "lora_b": (2, 8)}}, {"x/lora_a": "8→2", "x/lora_b": "2→8"}),
     ],

@@ -55,6 +55,21 @@ def test_each_way_to_choose_leaves(mask):
         (chain(masked(gradtx.scale(2), "head"), sgd(1)), [-1, -1, -2]),
         (chain(masked(sgd(2), "head"), masked(sgd(3), "body/bias")), [-3, 0, -2]),
         (chain(masked(sgd(2), "head"), optax.zero_nans()), [0, 0, -2]),
+        (
+            chain(masked(sgd(2), "head"), optax.scale_by_schedule(lambda step: 1.0 * step)),
+            [0, 0, 0],
+        ),
+        (chain(optax.apply_every(1), masked(sgd(2), "head")), [0, 0, -2]),
+        (
+            chain(
+                optax.masked(optax.clip(1), {"body": True, "head": False}), masked(sgd(2), "head")
+            ),
+            [0, 0, -2],
+        ),
+        (chain(gradtx.clip(1), masked(sgd(2), "head"), gradtx.scale(lambda _: 0.5)), [0, 0, -1]),
+        (masked(optax.set_to_zero(), "head"), [1, 1, 0]),
+        (masked(optax.MultiSteps(optax.sgd(1), 2), "head"), [0, 0, 0]),
+        (chain(masked(optax.set_to_zero(), "head"), optax.sgd(1)), [-1, -1, 0]),
         (masked(masked(sgd(1), "*/kernel"), "body"), [0, -1, 0]),
         (masked(gradtx.accumulate(sgd(1), 1), "head"), [0, 0, -1]),
         (gradtx.skip_nonfinite(masked(sgd(1), "head")), [0, 0, -1]),

@@ -5,29 +5,41 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from gradtx._core.flow import Flow
-from gradtx._core.leaves import unbox
+from gradtx._core.leaves import Leaves, TreeDef, is_inexact, unbox
 from gradtx._core.plan import Plan
-from gradtx._core.stage import Stage
+from gradtx._core.stage import Role, Stage
 from gradtx._precision.rounding import cast, compute_dtype, widen
 
 
 @functools.lru_cache(maxsize=256)
-def _descends(tx: Any) -> bool:
-    """Whether `tx` answers a positive gradient with anything but a positive number.
+def _flips(tx: Any, treedef: TreeDef, ranks: tuple[int | None, ...]) -> bool | None:
+    """Whether `tx` reverses the gradient of a miniature of the params; `None` if it cannot be seen.
 
-    Nothing else tells a whole optimizer from a stage such as clipping. Those that cannot run on
-    one bare array, because they need a certain tree or extra arguments, are whole optimizers.
+    Nothing else tells a whole optimizer from a stage such as clipping.
     """
+
+    def miniature(size: float) -> Any:
+        ramps = (None if n is None else np.arange(1, 2**n + 1).reshape((2,) * n) for n in ranks)
+        return treedef.unflatten(x if x is None else jnp.asarray(size * x, "f4") for x in ramps)
+
     try:
         with jax.ensure_compile_time_eval():
-            param = jnp.ones((2, 2))
-            update, _ = tx.update(param * 1e3, tx.init(param), param)
-            return not bool((update > 0).all())
-    except Exception:
-        return True
+            params, grads = miniature(1.0), miniature(1e3)
+            state = tx.init(params)
+            updates, _ = optax.with_extra_args_support(tx).update(grads, state, params, value=1.0)
+        step, gradient = (
+            np.hstack([np.ravel(x) for x in jax.tree.leaves(t)]) for t in (updates, grads)
+        )
+    except Exception:  # It needs more arguments, or holds traced values.
+        return None
+    if step.any():
+        return bool(step @ gradient < 0)
+    # A warm-up from 0 gives -0.0. Plain zeros may come from a stage that is only waiting.
+    return True if np.signbit(step).all() else None if jax.tree.leaves(state) else False
 
 
 class Foreign(Stage):
@@ -35,8 +47,11 @@ class Foreign(Stage):
 
     tx: Any
 
-    def descends(self) -> bool:
-        return _descends(self.tx)
+    def flips(self, leaves: Leaves) -> bool | None:
+        ranks = tuple(
+            x.ndim if x is not None and is_inexact(x.dtype) else None for x in leaves.arrays
+        )
+        return _flips(self.tx, leaves.treedef, ranks)
 
     def init(self, plan: Plan) -> Any:
         return self.tx.init(self._params(plan, plan.select(self.selections)))
@@ -63,3 +78,10 @@ class Foreign(Stage):
         results = leaves.split(result, f"the result of {self.name}")
         flow.replace({i: unbox(results[i]) for i in members})
         return new if flow.gate is None else flow.commit(new, state)
+
+
+def foreign(tx: Any) -> Stage:
+    module, name = (getattr(tx.update, key, None) or "" for key in ("__module__", "__qualname__"))
+    role = Role.OPTAX if module.startswith("optax.") else Role.NONE
+    is_decay = role is Role.OPTAX and name.startswith("add_decayed_weights.")
+    return Foreign(name="foreign", tx=tx, role=Role.UPHILL if is_decay else role)

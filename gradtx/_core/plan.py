@@ -12,17 +12,18 @@ from gradtx._core.masks import Selection
 from gradtx._core.stage import ChainState, Role, Stage, key_of, walk
 
 
-def check_order(route: Sequence[Stage], where: str = "", complete: bool = False) -> None:
-    """Refuses a route that would climb the loss. Unless `complete`, more stages may follow."""
+def check_order(route: Sequence[Stage], leaves: Leaves | None = None, where: str = "") -> None:
+    """Refuses a route that would climb the loss. Without `leaves`, more stages may follow."""
     rate = None
     for position, stage in enumerate(route):
-        if rate and stage.role in (Role.RATE, Role.NEGATE):
+        hidden = rate and leaves and stage.role is Role.OPTAX and stage.flips(leaves)
+        if rate and (hidden or stage.role in (Role.RATE, Role.NEGATE)):
             raise InputError(
                 f"two learning-rate stages, {rate!r} and {stage!r}, each flip the sign{where}, so "
                 "the loss would rise. Keep one, and rescale with a positive scale(...)."
             )
         if stage.role is Role.UPHILL:
-            flip = rate or (_last_flip(route[:position], route[position:]) if complete else None)
+            flip = rate or (leaves and _last_flip(route[:position], route[position + 1 :], leaves))
             if flip:
                 raise InputError(
                     f"{stage.name} comes after the learning rate, {flip!r}{where}, so it would "
@@ -33,25 +34,30 @@ def check_order(route: Sequence[Stage], where: str = "", complete: bool = False)
             rate = stage
 
 
-def _flips(stage: Stage) -> bool:
-    return stage.role in (Role.RATE, Role.NEGATE, Role.SCALE) or stage.descends()
+def _has_rate(stages: Sequence[Stage]) -> bool:
+    return any(stage.role is Role.RATE for stage in stages)
 
 
-def _last_flip(before: Sequence[Stage], after: Sequence[Stage]) -> Stage | None:
-    if any(stage.role is Role.RATE for stage in after) or any(map(_flips, after)):
+def _may_flip(stages: Sequence[Stage], leaves: Leaves) -> bool:
+    return _has_rate(stages) or any(stage.flips(leaves) is not False for stage in stages)
+
+
+def _surely_flips(stages: Sequence[Stage], leaves: Leaves) -> bool:
+    return _has_rate(stages) or any(stage.flips(leaves) for stage in stages)
+
+
+def _last_flip(before: Sequence[Stage], after: Sequence[Stage], leaves: Leaves) -> Stage | None:
+    if _may_flip(after, leaves):
         return None
-    return next((s for s in before[1:] if s.role is Role.NEGATE), None) or next(
-        (s for s in before if s.descends()), None
+    return next(
+        (s for k, s in enumerate(before) if (k and s.role is Role.NEGATE) or s.flips(leaves)), None
     )
 
 
-def _is_optimizer(route: Sequence[Stage]) -> bool:
-    return any(s.role is Role.RATE for s in route) or any(s.descends() for s in route)
-
-
-def _is_step(route: Sequence[Stage]) -> bool:
+def _is_step(route: Sequence[Stage], leaves: Leaves) -> bool:
     """Whether `route` gives something to add to the weights, rather than an edited gradient."""
-    return any(s.role in (Role.NEGATE, Role.SCALE) for s in route[1:]) or _is_optimizer(route)
+    edits_first = bool(route) and route[0].role in (Role.NEGATE, Role.SCALE)
+    return _may_flip(route[edits_first:], leaves)
 
 
 class Plan:
@@ -65,17 +71,24 @@ class Plan:
         """Each list of stages that some leaves take, with those leaves."""
         for route, members in self.routes:
             where = f" for {leaves.paths[members[0]]!r}" if len(self.routes) > 1 else ""
-            check_order(route, where, complete=True)
-        masked = any(len(route) < len(self._stages) for route, _ in self.routes)
-        if masked and (self.stepped or _is_optimizer(self._stages)):
-            # Round a whole optimizer, a leaf that no learning rate reaches must stay put.
-            self.routes = [
-                (route, members)
-                for route, members in self.routes
-                if _is_step(route) or any(_flips(stage) for stage in route if stage.selections)
-            ]
+            check_order(route, leaves, where)
+        self.routes = [
+            (route, members) for route, members in self.routes if not self._left_out(route)
+        ]
         self.trained = sorted(i for _, members in self.routes for i in members)
         """The leaves that the chain acts on at all."""
+
+    def _left_out(self, route: list[Stage]) -> bool:
+        """Whether `route` misses a masked optimizer and finds no other, and so must stay put."""
+        if _has_rate(route):
+            return False
+        missed = [s for s in self._stages if not any(s is taken for taken in route)]
+        missed = [s for s in missed if s.role not in (Role.NEGATE, Role.SCALE)]
+        if not _may_flip(missed, self.leaves):
+            return False
+        own = [stage for stage in route if stage.selections]
+        finds = _surely_flips if _surely_flips(missed, self.leaves) else _may_flip
+        return not (finds(route, self.leaves) or _may_flip(own, self.leaves))
 
     def _group(self, floats: Sequence[int]) -> list[tuple[list[Stage], list[int]]]:
         selections = list({s: None for stage in self._stages for s in stage.selections})
@@ -102,7 +115,7 @@ class Plan:
     @functools.cached_property
     def stepped(self) -> bool:
         """Whether the chain's result is added to the weights."""
-        return any(_is_step(route) for route, _ in self.routes)
+        return any(_is_step(route, self.leaves) for route, _ in self.routes)
 
     def select(self, selections: Sequence[Selection]) -> list[int]:
         """The trained leaves that are in all of `selections`."""

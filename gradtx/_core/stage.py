@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx._core.checks import InputError
+from gradtx._core.leaves import Leaves
 from gradtx._core.masks import Selection
 
 if TYPE_CHECKING:
@@ -30,6 +31,8 @@ class Role(enum.Enum):
     """Multiplies by a number whose sign is not known."""
     UPHILL = enum.auto()
     """Needs a direction that still points uphill, as weight decay does."""
+    OPTAX = enum.auto()
+    """One of Optax's, which may hide a learning rate."""
     FREEZE = enum.auto()
     """Takes its leaves out of the whole chain."""
 
@@ -122,9 +125,9 @@ class Stage(_Fields):
         """Moves `flow` on and returns the next state, which is complete once `flow` is flushed."""
         return state
 
-    def descends(self) -> bool:
-        """Whether the stage is a whole optimizer from another library."""
-        return False
+    def flips(self, leaves: Leaves) -> bool | None:
+        """Whether the stage turns a gradient into a step downhill. `None` if it may."""
+        return None if self.role in (Role.NEGATE, Role.SCALE) else self.role is Role.RATE
 
     def summary(self, plan: "Plan", leaf: int) -> str:
         """A word or two on what the stage does to that leaf."""

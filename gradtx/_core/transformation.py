@@ -14,7 +14,7 @@ from jax import Array
 from gradtx._core.batching import map_shared
 from gradtx._core.checks import Finite, Fraction, InputError, Storage, blame, check_as, checked
 from gradtx._core.decay import Decay
-from gradtx._core.foreign import Foreign
+from gradtx._core.foreign import foreign
 from gradtx._core.leaves import Leaves, Tree, rebox
 from gradtx._core.pipeline import Pipeline
 from gradtx._core.plan import check_order
@@ -78,7 +78,7 @@ def stages_of(tx: Any) -> tuple[Stage, ...]:
     if isinstance(tx, tuple) and len(tx) == 2 and all(map(callable, tx)):
         tx = tx if hasattr(tx, "init") else optax.GradientTransformation(*tx)
     if callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None)):
-        return (Foreign(name="foreign", tx=tx),)
+        return (foreign(tx),)
     if name := getattr(tx, "__name__", None):
         raise InputError(f"got the function {name}, not a transformation. Call it: {name}(...).")
     remedy = " Unpack it with *." if isinstance(tx, list | tuple) else ""

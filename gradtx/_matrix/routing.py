@@ -31,6 +31,8 @@ _TOP_HEAD = _words("out output final")
 _INNER = _words("q k v qkv kv query key value wq wk wv attn attention up down gate router hidden")
 _STACK = _words(r"layers blocks scan\w* stack\w* experts")
 _CONV = _words(r"\w*conv\w*")
+_FUSED = (1, 2, 3, 4)
+"""The numbers of parts that a layer's output is cut into, for gates or attention."""
 _WEIGHT_NAMES = ("kernel", "w", "weight")
 
 
@@ -168,8 +170,17 @@ def _named_head(weight: _Weight, model: _Model) -> bool:
     parts = weight.path.removeprefix("params/").split("/")
     if _INNER.search(weight.words) and not _HEAD.search(weight.words):
         return False
-    if _HEAD.search(_split(" ".join(parts[:-1] or parts)).replace("multi head", "")):
+    if _HEAD.search(weight.words.replace("multi head", "")):
         return True
+    for ancestor in lineage(weight.layer)[1:-1]:
+        # A small module may be the head. One that holds the whole network only bears the name.
+        inside, everywhere = (
+            sum(not w.is_vector and len(w.shape) > 1 for w in model.under[k])
+            for k in (ancestor, "")
+        )
+        name = _split(ancestor.rpartition("/")[2]).replace("multi head", "")
+        if _HEAD.search(name) and inside <= min(2, everywhere - 1):
+            return True
     module = model.under[lineage(weight.layer)[1]] if weight.layer else []
     beside_inner = any(
         _INNER.search(w.words) and w.layer.count("/") == weight.layer.count("/") for w in module
@@ -184,21 +195,23 @@ def _unnamed_heads(fans: dict[_Weight, Shape], tables: Sequence[Shape]) -> list[
     dense = [w for w in fans if len(w.shape) == 2 and w.layer and w.name in _WEIGHT_NAMES]
     taken = {fan[-2] for fan in fans.values()} | {table[-1] for table in tables}
     convolved = any(len(w.shape) > len(fan) for w, fan in fans.items())
-    last = None
-    if not tables and len({stems[w] for w in dense}) == 1:
-        last = max(dense, key=lambda w: [int(n) for n in re.findall(r"\d+", w.path)])
 
-    def is_head(weight: _Weight) -> bool:
-        fan_in, fan_out = fans[weight]
-        fed = convolved or any(fan[-1] == fan_in for w, fan in fans.items() if w is not weight)
-        if not fed or copies[stems[weight], weight.shape] > 1 or _INNER.search(weight.words):
-            return False
-        # A fused projection also leads nowhere, until it is cut in two or three.
-        dead_end = taken.isdisjoint(fan_out / parts for parts in (1, 2, 3))
+    def could_be_head(weight: _Weight) -> bool:
+        sources = {
+            fan[-1] / parts for w, fan in fans.items() if w is not weight for parts in _FUSED
+        }
+        fed = convolved or fans[weight][-2] in sources
+        return fed and copies[stems[weight], weight.shape] == 1 and not _INNER.search(weight.words)
+
+    def leads_nowhere(fan_out: int) -> bool:
         vocabulary = fan_out not in taken and any(table[0] == fan_out for table in tables)
-        return dead_end or vocabulary or weight is last
+        return vocabulary or taken.isdisjoint(fan_out / parts for parts in _FUSED)
 
-    return [weight for weight in dense if is_head(weight)]
+    heads = [w for w in dense if could_be_head(w) and leads_nowhere(fans[w][-1])]
+    if heads or tables or len({stems[w] for w in dense}) != 1:
+        return heads
+    last = max(dense, key=lambda w: [int(n) for n in re.findall(r"\d+", w.path)])
+    return [last] if could_be_head(last) else []
 
 
 def _chosen(weight: _Weight, choice: Any) -> MatrixAxes | None:

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from gradtx._core.checks import Finite, Flag, NonNegative
+from gradtx._core.checks import Finite, Flag, NonNegative, is_traced
 from gradtx._core.flow import Flow
 from gradtx._core.lifting import Leaf
 from gradtx._core.masks import Mask, selecting
@@ -13,7 +15,7 @@ from gradtx._core.norms import AxisName, divide, leaf_norms, leaf_rms
 from gradtx._core.plan import Plan
 from gradtx._core.rule import fixed_if_zero, make_rule
 from gradtx._core.slots import State
-from gradtx._core.stage import Role, Stage
+from gradtx._core.stage import Role, Stage, value_at
 from gradtx._core.transformation import transformation
 
 
@@ -25,14 +27,20 @@ class Scale(Stage):
         flow.multiply(flow.select(self), self.number("step_size", flow))
 
 
+def _role_of(factor: Any) -> Role:
+    """What multiplying by `factor` does, as far as its values, or its first, are known."""
+    if isinstance(factor, float) and factor == -1:
+        return Role.NEGATE
+    with jax.ensure_compile_time_eval():
+        values = getattr(factor, "levels", None) or [value_at(factor, jnp.int32(0))]
+    signs = {None if is_traced(x) else np.sign(float(x)) for x in values} - {0}
+    return Role.NONE if signs == {1} else Role.RATE if signs == {-1} else Role.SCALE
+
+
 @transformation
 def scale(step_size: Finite) -> Stage:
     """Multiplies the direction by `step_size`. A negative one serves as a learning rate."""
-    if not isinstance(step_size, float) or step_size == 0:
-        role = Role.SCALE
-    else:
-        role = Role.NONE if step_size > 0 else Role.NEGATE if step_size == -1 else Role.RATE
-    return Scale(name="scale", numbers={"step_size": step_size}, role=role)
+    return Scale(name="scale", numbers={"step_size": step_size}, role=_role_of(step_size))
 
 
 class LearningRate(Stage):

@@ -70,6 +70,7 @@ def eval_params(state: Any, params: Tree) -> Tree:
     """The weights to evaluate and ship, from `average_params` or `schedule_free_adamw`.
 
     They have the structure and dtypes of `params`. Leaves that neither covers are as in `params`.
+    Where both cover a leaf, the result is the average of its training weights.
     """
     leaves = Leaves(params)
     sources = [s for _, _, s in stage_states(state) if "eval_gain" in s or "average" in s]
@@ -86,6 +87,6 @@ def eval_params(state: Any, params: Tree) -> Tree:
                 if "eval_gain" in source:
                     value = weight + cast(unbox(source["eval_gain"]), value.dtype) * value
                 else:
-                    value += cast(unbox(source["share"]), value.dtype) * (weight - value)
+                    value = value + cast(unbox(source["share"]), value.dtype) * (weight - value)
                 result[i] = rebox(result[i], value.astype(param.dtype))
     return leaves.treedef.unflatten(result)
