@@ -139,13 +139,12 @@ class Int8(Format):
         boxes = [n for pair in zip(exponents.shape, block, strict=True) for n in pair]
         spread = lax.broadcast_in_dim(exponents, boxes, range(0, len(boxes), 2))
         spread = spread.reshape([n * b for n, b in zip(exponents.shape, block, strict=True)])
-        top = 8 * spread[tuple(map(slice, shape))].astype(jnp.uint32) + 8
-        return jnp.maximum(top, self._span) - self._span
+        return 8 * spread[tuple(map(slice, shape))].astype(jnp.uint32) - (self._span - 8)
 
     def encode(self, x: Array, seed: Seed) -> Any:
         bits, block = bits_of(_constant(x)), block_shape(x.shape)
         magnitude = bits & 0x7FFFFFFF
-        exponents = _block_exponents(magnitude, block)
+        exponents = _block_exponents(magnitude, block, self._span // 8 - 1)
         level, foot = (magnitude + _dither(x, seed, _CUT)) >> _CUT, self._foot(exponents, x.shape)
         codes = jnp.clip(level, foot, foot + (self._span - 1)) - foot
         codes = codes if self.squares else codes | (bits >> 31 << 7)
@@ -160,8 +159,8 @@ class Int8(Format):
         return cast(from_bits(bits), self.dtype)
 
 
-def _block_exponents(magnitude: Array, block: tuple[int, ...]) -> Array:
-    """The largest exponent in each block, even after rounding up."""
+def _block_exponents(magnitude: Array, block: tuple[int, ...], least: int) -> Array:
+    """The largest exponent in each block, even after rounding up, and no less than `least`."""
     own = jnp.minimum((magnitude + ((1 << _CUT) - 1)) >> 23, 255).astype(jnp.uint8)
     padded = jnp.pad(own, [(0, -n % b) for n, b in zip(magnitude.shape, block, strict=True)])
     boxes = padded.reshape(
@@ -169,7 +168,7 @@ def _block_exponents(magnitude: Array, block: tuple[int, ...]) -> Array:
     )
     # XLA would hand a plain max to a library, and write out its operand first.
     axes = range(1, boxes.ndim, 2)
-    return lax.reduce(boxes, np.uint8(0), lambda a, b: lax.select(a > b, a, b), axes)
+    return lax.reduce(boxes, np.uint8(least), lambda a, b: lax.select(a > b, a, b), axes)
 
 
 def format_for(param: Array, storage: str, squares: bool) -> Format:
