@@ -6,7 +6,7 @@ import optax
 
 import gradtx
 from benchmarks import tasks
-from benchmarks.timing import Step, in_turns, machine, ms, ratio, table
+from benchmarks.timing import Step, in_turns, main, ms, ratio, table
 from benchmarks.trees import block
 
 
@@ -25,7 +25,8 @@ def real_gradients(width, steps=30):
 
 def distances(matrices):
     """For each library, ‖result - UVᵀ‖ / ‖UVᵀ‖ for each matrix."""
-    theirs = optax.contrib.scale_by_muon(beta=0.0)
+    axes = dict.fromkeys(matrices, optax.contrib.MuonDimensionNumbers())
+    theirs = optax.contrib.scale_by_muon(beta=0.0, weight_dimension_numbers=axes)
     ours = gradtx.orthogonalize(scaling="none")
     exact = {}
     for name, x in matrices.items():
@@ -55,11 +56,17 @@ def accuracy():
         for name, matrices in real_gradients(width).items():
             found = distances(matrices)
             closer = f"{(found[1] <= found[0]).sum()} of {len(matrices)}"
-            yield str(width), name, *(f"{x:.3f}" for x in found.mean(1)), closer
+            yield str(width), name, *(f"{x:.4f}" for x in found.mean(1)), closer
+
+
+def step():
+    table("Muon on one block", ["width", "attention", "Optax ms", "gradtx ms", "ratio"], speed())
+
+
+def distance():
+    header = ["width", "input", "Optax", "gradtx", "matrices where gradtx is closer"]
+    table("Distance from the polar factor", header, accuracy())
 
 
 if __name__ == "__main__":
-    print(machine())
-    table("Muon on one block", ["width", "attention", "Optax ms", "gradtx ms", "ratio"], speed())
-    header = ["width", "input", "Optax", "gradtx", "matrices where gradtx is closer"]
-    table("Distance from the polar factor", header, accuracy())
+    main(__doc__, step, distance)

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from gradtx._core.batching import batches
 from gradtx._core.checks import InputError
-from gradtx._core.sharding import on_one_device
+from gradtx._core.sharding import mesh_of, on_one_device
 from gradtx._precision.rounding import cast, widen
 
 AxisName: TypeAlias = Hashable | tuple[Hashable, ...] | None
@@ -91,7 +91,11 @@ def leaf_norms(arrays: tuple[Array, ...], axis_name: AxisName = None) -> list[Ar
     squares, like = tuple(map(square, arrays)), arrays[0]
     rows = like.size // like.shape[-1] if like.size >= _TINY else 0
     fold = next((n for n in (16, *range(8, 33)) if rows and rows % n == 0), None)
-    if fold and on_one_device(like) and jax.default_backend() == "cpu":
+    mesh = mesh_of(like)  # On a mesh, the fold must not cut across shards.
+    uncut = mesh.empty or (
+        like.ndim == 2 and not mesh.manual_axes and rows % ((fold or 1) * mesh.size) == 0
+    )
+    if fold and uncut and jax.default_backend() == "cpu":
         # This sum is vectorised and fused. A plain one would first write out its operand.
         folded = tuple(x.reshape(-1, fold, like.shape[-1]) for x in squares)
         squares = _sum_together(folded, (1,))
