@@ -89,13 +89,12 @@ def _sum_together_jvp(axes: tuple[int, ...], primals: Any, tangents: Any) -> Any
 def leaf_norms(arrays: tuple[Array, ...], axis_name: AxisName = None) -> list[Array]:
     """The norm of each of a few arrays of one shape, from one pass over what computes them."""
     squares, like = tuple(map(square, arrays)), arrays[0]
-    rows = like.size // like.shape[-1] if like.size >= _TINY else 0
-    fold = next((n for n in (16, *range(8, 33)) if rows and rows % n == 0), None)
-    mesh = mesh_of(like)  # On a mesh, the fold must not cut across shards.
-    uncut = mesh.empty or (
-        like.ndim == 2 and not mesh.manual_axes and rows % ((fold or 1) * mesh.size) == 0
-    )
-    if fold and uncut and jax.default_backend() == "cpu":
+    mesh = mesh_of(like)
+    foldable = like.size >= _TINY and (mesh.empty or (like.ndim == 2 and not mesh.manual_axes))
+    rows = like.size // like.shape[-1] if foldable else 0
+    shards = max(mesh.size, 1)  # A fold must not cut across them.
+    fold = next((n for n in (16, *range(8, 33)) if rows and rows % (n * shards) == 0), None)
+    if fold and jax.default_backend() == "cpu":
         # This sum is vectorised and fused. A plain one would first write out its operand.
         folded = tuple(x.reshape(-1, fold, like.shape[-1]) for x in squares)
         squares = _sum_together(folded, (1,))
