@@ -1,26 +1,31 @@
 """Gradient transformations for JAX."""
 
 from gradtx._core.decay import Decay
-from gradtx._core.lifting import Leaf
-from gradtx._core.slots import Moment, State
 from gradtx._core.stage import ChainState
-from gradtx._core.transformation import Transformation, apply_updates, chain, lift
-from gradtx._inspection import describe, metrics
+from gradtx._core.transformation import Transformation, chain
+from gradtx._core.updates import apply_updates
+from gradtx._lift.kernel import Leaf
+from gradtx._lift.slots import Moment, State
 from gradtx._matrix.axes import MatrixAxes
 from gradtx._matrix.kronecker import scale_by_shampoo, scale_by_soap
 from gradtx._matrix.muon import orthogonalize, scale_by_neuron_rms
 from gradtx._matrix.rule import route_matrices
-from gradtx._migration import from_optax_state
 from gradtx._optimizers.adam import adabelief, adam, adamax, adamw, ademamix, amsgrad, nadam, radam
 from gradtx._optimizers.classic import adadelta, adagrad, lion, rmsprop, sgd, sgd_momentum, sign_sgd
 from gradtx._optimizers.layerwise import adafactor, lamb, lars
 from gradtx._optimizers.matrix import muon, shampoo, soap
 from gradtx._optimizers.self_tuning import prodigy, schedule_free_adamw
 from gradtx._stages.clipping import clip, clip_by_global_norm, global_norm
+from gradtx._stages.custom import lift
+from gradtx._stages.layerwise import cautious
 from gradtx._stages.moments import ewa, scale_by_momentum, scale_by_rms
-from gradtx._stages.scaling import add_decayed_weights, cautious, scale, scale_by_learning_rate
+from gradtx._stages.scaling import add_decayed_weights, scale, scale_by_learning_rate
+from gradtx._tools.description import describe
+from gradtx._tools.evaluation import eval_params
+from gradtx._tools.metrics import metrics
+from gradtx._tools.migration import from_optax_state
 from gradtx._wrappers.accumulation import accumulate
-from gradtx._wrappers.averaging import average_params, eval_params
+from gradtx._wrappers.averaging import average_params
 from gradtx._wrappers.guards import skip_nonfinite, skip_spikes
 from gradtx._wrappers.injection import inject_hyperparams
 from gradtx._wrappers.selection import freeze, masked, partition

@@ -7,17 +7,23 @@ traced. A phase of no steps is over at once, and lengths may exceed the range of
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx._core.checks import Flag, InputError, Range, Scalar, Schedule, check_as, checked
-from gradtx._core.norms import divide
-
-Value = Annotated[Scalar, Range("finite", schedulable=False)]
-Length = Annotated[Scalar, Range("finite and at least 0", 0, schedulable=False)]
+from gradtx._compute.arithmetic import divide, power
+from gradtx._inputs.checks import (
+    Flag,
+    InputError,
+    Length,
+    Scalar,
+    Schedule,
+    Value,
+    check_as,
+    checked,
+)
 
 
 def _as_float(x: Any) -> Array:
@@ -72,10 +78,9 @@ def _linear(step: Array, start: Array, end: Array, length: Array, begin: Any = 0
 
 
 def _cosine(step: Array, start: Array, end: Array, length: Array, exponent: Array) -> Array:
-    wave = jnp.sin(
-        jnp.pi / 2 * _left(step, length)
-    )  # Its square is (1 + cos)/2, without cancelling.
-    return _mix(start, end, jnp.where(wave > 0, jnp.where(wave > 0, wave, 1) ** (2 * exponent), 0))
+    # The square of this sine is (1 + cos)/2, without the cancellation.
+    wave = jnp.sin(jnp.pi / 2 * _left(step, length))
+    return _mix(start, end, power(wave, 2 * exponent))
 
 
 def _exponential(step: Array, start: Array, *rest: Array) -> Array:

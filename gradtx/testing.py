@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from gradtx._core.leaves import Tree
-from gradtx._core.transformation import apply_updates
+from gradtx._core.updates import apply_updates
+from gradtx._inputs.leaves import Tree
 
 __all__ = ["check_transformation"]
 

@@ -1,5 +1,7 @@
 """Resuming through Orbax and Flax's msgpack."""
 
+import pickle
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -132,3 +134,7 @@ def test_a_restored_state_can_be_read():
     restored = through_msgpack(state, state, None)
     assert gradtx.metrics(restored) == gradtx.metrics(state)
     np.testing.assert_array_equal(gradtx.eval_params(restored, params), 0)
+
+
+def test_a_pickled_state_finds_its_class_where_format_1_names_it():
+    assert pickle.loads(b"cgradtx._core.stage\nChainState\n.") is gradtx.ChainState

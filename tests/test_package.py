@@ -1,5 +1,6 @@
 """What a user of the installed package relies on."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -35,3 +36,12 @@ def test_a_users_code_type_checks_and_mistakes_do_not(tmp_path):
     (script := tmp_path / "train.py").write_text(USER_CODE)
     report, errors, status = api.run(["--config-file", str(TOP / "pyproject.toml"), str(script)])
     assert status == 0, report + errors
+
+
+def test_folders_import_only_from_those_above_them_in_the_architecture_table():
+    order = re.findall(r"^\| `(_\w+)/`", (TOP / "docs/architecture.md").read_text(), re.MULTILINE)
+    files = list(TOP.glob("gradtx/_*/*.py"))
+    assert {file.parent.name for file in files} == {*order}
+    for file in files:
+        imported = re.findall(r"from gradtx\.(_\w+)", file.read_text())
+        assert {*imported} <= {*order[: order.index(file.parent.name) + 1]}, file

@@ -1,1 +1,1 @@
-"""The machinery under every transformation: stages, the lift to pytrees, and chains."""
+"""Chains: their stages, the route of each leaf, and the `(init, update)` pair round them."""

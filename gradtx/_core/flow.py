@@ -9,12 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx._core.checks import InputError
-from gradtx._core.lifting import Context, Kernel, Leaf, Route, Signal, run_rules
-from gradtx._core.norms import AxisName, tree_norm
+from gradtx._compute.norms import tree_norm
+from gradtx._compute.sharding import AxisName
 from gradtx._core.plan import Plan
-from gradtx._core.slots import State
 from gradtx._core.stage import ChainState, Stage, key_of, tick
+from gradtx._inputs.checks import InputError
+from gradtx._lift.kernel import Context, Kernel, Leaf, Signal
+from gradtx._lift.routes import Route, run_rules
+from gradtx._lift.slots import State
 
 Columns: TypeAlias = dict[str, list[Any]]
 
@@ -99,6 +101,10 @@ class Flow:
             return new if self.gate is None else jnp.where(self.gate, new, old)
 
         return jax.tree.map(choose, old, new)
+
+    def commit_entries(self, new: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
+        """`commit` for some of the entries of `state`."""
+        return self.commit(new, {name: state[name] for name in new})
 
     def select(self, stage: Stage) -> list[int]:
         """The leaves that `stage` acts on in this update."""

@@ -9,9 +9,9 @@ import numpy as np
 import optax
 
 from gradtx._core.flow import Flow
-from gradtx._core.leaves import Leaves, TreeDef, is_inexact, unbox
 from gradtx._core.plan import Plan
 from gradtx._core.stage import Role, Stage
+from gradtx._inputs.leaves import Leaves, TreeDef, is_inexact, unbox
 from gradtx._precision.rounding import cast, compute_dtype, widen
 
 

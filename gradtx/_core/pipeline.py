@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx._core.checks import InputError, blame, is_traced
+from gradtx._compute.sharding import onto_mesh
 from gradtx._core.flow import Flow
-from gradtx._core.leaves import Leaves, Tree, is_inexact
-from gradtx._core.lifting import Kernel, Leaf, Signal
 from gradtx._core.plan import Plan
-from gradtx._core.sharding import onto_mesh
-from gradtx._core.slots import State
 from gradtx._core.stage import ChainState, Stage, walk
+from gradtx._inputs.checks import InputError, blame, is_traced
+from gradtx._inputs.leaves import Leaves, Tree, is_inexact
+from gradtx._lift.kernel import Kernel, Leaf, Signal
+from gradtx._lift.slots import State
 from gradtx._precision.compensation import exact_weight, recall, to_keep, update_toward
 from gradtx._precision.rounding import cast, is_narrow, widen
 
@@ -96,7 +96,8 @@ class Pipeline:
             plan = self.plan(params)
             leaves, state = plan.leaves, plan.init(self.stages)
             narrow = {i: leaves.arrays[i] for i in self._narrow(plan)}
-            exact = {i: _Exact(self._storage())(x) for i, x in narrow.items()}
+            first = _Exact(self._storage())
+            exact = {i: first(x) for i, x in narrow.items()}
         if not len(leaves):
             # optax.tree_map_params learns the layout from a leafless tree. Only a leaf here
             # matches both a tree and its absence.

@@ -6,10 +6,10 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from gradtx._core.checks import InputError
-from gradtx._core.leaves import Leaves
-from gradtx._core.masks import Selection
 from gradtx._core.stage import ChainState, Role, Stage, key_of, walk
+from gradtx._inputs.checks import InputError
+from gradtx._inputs.leaves import Leaves
+from gradtx._inputs.masks import Selection
 
 
 def check_order(route: Sequence[Stage], leaves: Leaves | None = None, where: str = "") -> None:

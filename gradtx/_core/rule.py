@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx._core.checks import InputError
 from gradtx._core.decay import Decay
 from gradtx._core.flow import Flow
-from gradtx._core.lifting import Kernel
 from gradtx._core.plan import Plan
-from gradtx._core.slots import Moment, Slot, boxed, declared, first_moment
 from gradtx._core.stage import Stage, value_at
+from gradtx._inputs.checks import InputError
+from gradtx._lift.kernel import Kernel
+from gradtx._lift.slots import Moment, Slot, boxed, declared, first_moment
 from gradtx._precision.rounding import widen
 
 
@@ -90,7 +90,7 @@ class Rule(Stage):
     ) -> Any:
         """For subclasses: runs the rule on other `numbers`, and keeps `scalars` as well."""
         new = Rule.update(dataclasses.replace(self, numbers=numbers, options=()), flow, state)
-        new.update(flow.commit(scalars, {name: state[name] for name in scalars}))
+        new.update(flow.commit_entries(scalars, state))
         return new
 
     def __repr__(self) -> str:

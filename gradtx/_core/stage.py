@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx._core.checks import InputError
-from gradtx._core.leaves import Leaves
-from gradtx._core.masks import Selection
+from gradtx._inputs.checks import InputError
+from gradtx._inputs.leaves import Leaves
+from gradtx._inputs.masks import Selection
 
 if TYPE_CHECKING:
     from gradtx._core.flow import Flow
@@ -103,7 +103,7 @@ class Stage(_Fields):
     numbers: dict[str, Any] = dataclasses.field(default_factory=dict)
     """Settings that may be traced or scheduled."""
     options: tuple[tuple[str, Any], ...] = ()
-    """Settings that shape the program."""
+    """Settings that shape the program. Names with a leading underscore are not printed."""
     inner: tuple["Stage", ...] = ()
     """The chain that this stage wraps."""
     selections: tuple[Selection, ...] = ()
@@ -149,7 +149,8 @@ class Stage(_Fields):
         )
 
     def __repr__(self) -> str:
-        settings = [f"{k}={v!r}" for k, v in (*self.numbers.items(), *self.options)]
+        pairs = (*self.numbers.items(), *self.options)
+        settings = [f"{k}={v!r}" for k, v in pairs if not k.startswith("_")]
         inner = [show(self.inner)] if self.inner else []
         masks = [f"mask={selection!r}" for selection in self.selections]
         return f"{self.name}({', '.join(inner + settings + masks)})"

@@ -1,4 +1,4 @@
-"""The `(init, update)` pair, and the public ways to make and apply one."""
+"""The `(init, update)` pair, and how factories put one together."""
 
 import dataclasses
 import functools
@@ -6,22 +6,14 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec
 
-import jax
-import numpy as np
 import optax
-from jax import Array
 
-from gradtx._core.batching import map_shared
-from gradtx._core.checks import Finite, Fraction, InputError, Storage, blame, check_as, checked
-from gradtx._core.decay import Decay
 from gradtx._core.foreign import foreign
-from gradtx._core.leaves import Leaves, Tree, rebox
 from gradtx._core.pipeline import Pipeline
 from gradtx._core.plan import check_order
-from gradtx._core.rule import make_rule
-from gradtx._core.slots import Slot
 from gradtx._core.stage import ChainState, Stage, show, walk
-from gradtx._precision.rounding import cast
+from gradtx._inputs.checks import InputError, checked
+from gradtx._inputs.leaves import Tree
 
 _P = ParamSpec("_P")
 
@@ -130,70 +122,3 @@ def chain(*transforms: optax.GradientTransformation) -> list[Any]:
         ... )  # Adam without bias correction
     """
     return list(transforms)
-
-
-def lift(
-    rule: Callable[..., Array],
-    /,
-    *,
-    state: dict[str, Slot] | None = None,
-    storage: Storage = "float32",
-    momentum: str | None = None,
-    elementwise: bool = False,
-    **settings: Any,
-) -> Transformation:
-    """Makes a transformation from a rule for one array.
-
-    The lift checks shapes, passes over leaves that cannot be trained, computes in at least
-    float32, counts steps, evaluates schedules, shards the state and names the leaf in errors.
-
-    Args:
-        rule: `rule(leaf, state, **settings)` takes a `Leaf` and a `State` and returns the new
-            direction. Define it at the top of a module, so that equal settings compare equal.
-        state: For each name, a `Moment`, or a function from the parameter to a first value.
-        storage: The format of each `Moment`: "float32", "bfloat16" or "int8".
-        momentum: The name of the state that averages the direction, if this is a momentum stage.
-        elementwise: Whether the rule is cheap enough for `Leaf.direction_again` to repeat it.
-        **settings: Floats, arrays, schedules and `Decay`s reach the rule as scalars of the leaf's
-            precision. Anything else must be hashable and arrives as it is.
-
-    Example:
-        >>> def signum(leaf, state, decay):
-        ...     state.mu = decay.average(state.mu, leaf.direction)
-        ...     return jnp.sign(state.mu)
-        >>> stage = gradtx.lift(signum, state={"mu": gradtx.Moment()}, decay=gradtx.Decay(0.9))
-        >>> tx = gradtx.chain(stage, gradtx.scale_by_learning_rate(1e-3))
-    """
-    with blame(rule.__name__):
-        storage = check_as(Storage, "storage", storage)
-        for name, value in settings.items():
-            if isinstance(value, Decay):
-                keep = check_as(Fraction, name, value.keep)
-                settings[name] = dataclasses.replace(value, keep=keep)
-            elif isinstance(value, np.floating | np.ndarray | jax.Array):
-                settings[name] = check_as(Finite, name, value)
-        stage = make_rule(
-            rule, settings, state, storage=storage, momentum=momentum, elementwise=elementwise
-        )
-        return assemble([stage], stage.name)
-
-
-@functools.partial(jax.jit, inline=True)
-def _add_all(params: list[Array], updates: list[Array]) -> list[Array]:
-    def add(param: Array, update: Array) -> Array:
-        return cast(param + update, param.dtype)
-
-    return map_shared(add, list(zip(params, updates, strict=True)), (x.shape for x in params))
-
-
-def apply_updates(params: Tree, updates: Tree) -> Tree:
-    """Adds `updates` to `params`, keeping each dtype. A `None` update leaves its leaf as it is."""
-    leaves = Leaves(params)
-    with blame("apply_updates"):
-        steps = leaves.match(updates, "update")
-    moved = [i for i, step in enumerate(steps) if step is not None and leaves.arrays[i] is not None]
-    sums = _add_all([leaves.arrays[i] for i in moved], [steps[i] for i in moved])
-    new = list(leaves.raw)
-    for i, value in zip(moved, sums, strict=True):
-        new[i] = rebox(new[i], value)
-    return leaves.treedef.unflatten(new)

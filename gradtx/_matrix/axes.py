@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gradtx._core.norms import divide, require_whole, sqrt, square
+from gradtx._compute.arithmetic import divide, sqrt, square
+from gradtx._compute.sharding import require_whole
 
 
 @dataclasses.dataclass(frozen=True, init=False)

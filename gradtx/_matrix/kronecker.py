@@ -11,14 +11,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
-from gradtx._core.checks import Count, Flag, Fraction, Interval, NonNegative, Storage
+from gradtx._compute.arithmetic import divide, sqrt, square
+from gradtx._compute.sharding import keep_whole, zeros_like
 from gradtx._core.decay import Decay
-from gradtx._core.lifting import Leaf
-from gradtx._core.norms import divide, sqrt, square
-from gradtx._core.sharding import keep_whole, zeros_like
-from gradtx._core.slots import Moment, Slot, State
 from gradtx._core.stage import Stage
 from gradtx._core.transformation import transformation
+from gradtx._inputs.checks import Count, Flag, Fraction, Interval, NonNegative, Storage
+from gradtx._lift.kernel import Leaf
+from gradtx._lift.slots import Moment, Slot, State
 from gradtx._matrix.axes import (
     MatrixAxes,
     adjoint,

@@ -5,20 +5,15 @@ from typing import Any, Literal
 
 from jax import Array
 
-from gradtx._core.checks import Count, Fraction, InputError, NonNegative
+from gradtx._compute.arithmetic import divide, sqrt, square
+from gradtx._compute.sharding import share_out, zeros_like
 from gradtx._core.decay import Decay
-from gradtx._core.lifting import Leaf
-from gradtx._core.norms import divide, sqrt, square
-from gradtx._core.sharding import share_out, zeros_like
-from gradtx._core.slots import State
 from gradtx._core.stage import Stage
 from gradtx._core.transformation import transformation
-from gradtx._matrix.axes import (
-    MatrixAxes,
-    as_leaf,
-    as_matrices,
-    with_norm_of,
-)
+from gradtx._inputs.checks import Count, Fraction, InputError, NonNegative
+from gradtx._lift.kernel import Leaf
+from gradtx._lift.slots import State
+from gradtx._matrix.axes import MatrixAxes, as_leaf, as_matrices, with_norm_of
 from gradtx._matrix.polar import ORIGINAL, Polynomial, polar, polar_express
 from gradtx._matrix.routing import Routing
 from gradtx._matrix.rule import MatrixSlot, matrix_rule

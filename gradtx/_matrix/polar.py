@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradtx._core.norms import divide, sqrt, square
+from gradtx._compute.arithmetic import divide, sqrt, square
 from gradtx._matrix.axes import adjoint, matmul, peak
 
 Polynomial: TypeAlias = tuple[float, ...]

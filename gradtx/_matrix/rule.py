@@ -8,14 +8,15 @@ from typing import Any
 import optax
 from jax import Array
 
-from gradtx._core.masks import Selection
 from gradtx._core.plan import Plan
 from gradtx._core.rule import Rule, make_rule
-from gradtx._core.slots import Slot
 from gradtx._core.stage import Stage
 from gradtx._core.transformation import stages_of, transformation
+from gradtx._inputs.masks import Selection
+from gradtx._lift.slots import Slot
 from gradtx._matrix.axes import MatrixAxes, matrix_shape
-from gradtx._matrix.routing import UNSETTLED, Router, Routing, unsettled
+from gradtx._matrix.layers import UNSETTLED
+from gradtx._matrix.routing import Router, Routing, unsettled
 
 
 @dataclasses.dataclass(frozen=True)

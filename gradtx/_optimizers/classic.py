@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from gradtx._core.checks import Flag, Fraction, NonNegative, PositiveFraction, Storage
-from gradtx._core.masks import Mask
 from gradtx._core.transformation import transformation
+from gradtx._inputs.checks import Flag, Fraction, NonNegative, PositiveFraction, Storage
+from gradtx._inputs.masks import Mask
 from gradtx._stages import variants
 from gradtx._stages.moments import heavy_ball, scale_by_momentum, scale_by_rms
 from gradtx._stages.scaling import add_decayed_weights, scale_by_learning_rate, sign

@@ -1,29 +1,15 @@
 """Optimizers that size each leaf's step by the size of its weights."""
 
-import dataclasses
 from typing import Any
 
-import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
-
-from gradtx._core.checks import Count, Flag, Fraction, NonNegative, Storage
-from gradtx._core.decay import Decay
-from gradtx._core.lifting import Leaf
-from gradtx._core.masks import Mask
-from gradtx._core.norms import AxisName, divide, leaf_rms, require_whole, sqrt, square
-from gradtx._core.rule import make_rule
-from gradtx._core.sharding import zeros_like
-from gradtx._core.slots import Moment, State
-from gradtx._core.stage import Role
-from gradtx._core.transformation import stages_of, transformation
+from gradtx._compute.sharding import AxisName
+from gradtx._core.transformation import transformation
+from gradtx._inputs.checks import Count, Flag, Fraction, NonNegative, Storage
+from gradtx._inputs.masks import Mask
+from gradtx._stages.factored import scale_by_factored_rms
+from gradtx._stages.layerwise import clip_by_leaf_rms, scale_by_trust_ratio, scale_by_weight_rms
 from gradtx._stages.moments import heavy_ball, scale_by_momentum, scale_by_rms
-from gradtx._stages.scaling import (
-    add_decayed_weights,
-    scale,
-    scale_by_learning_rate,
-    scale_by_trust_ratio,
-)
+from gradtx._stages.scaling import add_decayed_weights, descend, scale_by_learning_rate
 
 
 @transformation
@@ -82,57 +68,6 @@ def lars(
     ]
 
 
-def _factored_axes(x: Array, min_size: int | None) -> tuple[int, int] | None:
-    """The two longest axes, the longer first, if both are worth factoring."""
-    order = np.argsort(x.shape, kind="stable").tolist()
-    if min_size is None or x.ndim < 2 or x.shape[order[-2]] < min_size:
-        return None
-    return order[-1], order[-2]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Factor:
-    """Declares the means over one of the factored axes, or the full moment of other leaves."""
-
-    which: int | None
-    min_size: int | None
-
-    def __call__(self, param: Array) -> Array | Moment | None:
-        axes = _factored_axes(param, self.min_size)
-        if self.which is None:
-            return None if axes else Moment(squares=True)
-        return axes and zeros_like(param, param.real.dtype).sum(axes[self.which])
-
-
-def _scale_by_factored_rms(
-    leaf: Leaf, state: State, exponent: Array, offset: Array, eps: Array, min_size: int | None
-) -> Array:
-    # The decay only sets the length of a window, so float32 serves every dtype.
-    age = jnp.maximum(leaf.count.astype(eps.dtype) + 1 - offset, 1).astype(jnp.float32)
-    keep = 1 - age ** -exponent.astype(jnp.float32)
-    decay = Decay(keep.astype(eps.dtype), rate=(1 - keep).astype(eps.dtype))
-    if not (axes := _factored_axes(leaf.gradient, min_size)):
-        state.nu = decay.average(state.nu, square(leaf.gradient) + eps)
-        return divide(leaf.direction, sqrt(state.nu))
-    require_whole(leaf.gradient)
-    # Squares that two sums share would be written out, so the second squares its own copy.
-    copy = lax.optimization_barrier(leaf.gradient)
-    state.rows = decay.average(state.rows, square(leaf.gradient).mean(axes[0]) + eps)
-    state.columns = decay.average(state.columns, square(copy).mean(axes[1]) + eps)
-    rows, columns = jnp.expand_dims(state.rows, axes[0]), jnp.expand_dims(state.columns, axes[1])
-    overall = sqrt(rows.mean(axes[1], keepdims=True))
-    return leaf.direction * divide(overall, sqrt(rows)) * divide(1, sqrt(columns))
-
-
-def _clip_by_leaf_rms(leaf: Leaf, state: State, threshold: Array) -> Array:
-    rms = leaf_rms(leaf.direction_again())
-    return leaf.direction * jnp.where(rms > threshold, divide(threshold, rms), 1)
-
-
-def _scale_by_weight_rms(leaf: Leaf, state: State) -> Array:
-    return leaf.direction * jnp.maximum(leaf_rms(leaf.param), 1e-3)
-
-
 @transformation
 def adafactor(
     learning_rate: NonNegative | None = None,
@@ -164,24 +99,16 @@ def adafactor(
         factored: Whether to factor any leaf.
     """
     min_size = min_dim_size_to_factor if factored else None
-    parts: list[Any] = [
-        make_rule(
-            _scale_by_factored_rms,
-            {"exponent": decay_rate, "offset": decay_offset, "eps": eps, "min_size": min_size},
-            {name: _Factor(k, min_size) for name, k in [("rows", 0), ("columns", 1), ("nu", None)]},
-            storage=storage,
-            elementwise=True,
-        )
-    ]
+    parts: list[Any] = [scale_by_factored_rms(decay_rate, decay_offset, eps, min_size, storage)]
     if clipping_threshold is not None:
-        parts.append(make_rule(_clip_by_leaf_rms, {"threshold": clipping_threshold}))
+        parts.append(clip_by_leaf_rms(clipping_threshold))
     parts.append(
         scale_by_learning_rate(1 if learning_rate is None else learning_rate, flip_sign=False)
     )
     if multiply_by_parameter_scale:
-        parts.append(make_rule(_scale_by_weight_rms))
+        parts.append(scale_by_weight_rms())
     if momentum is not None:
         parts.append(scale_by_momentum(momentum, storage=storage))
     if weight_decay_rate is not None:
         parts.append(add_decayed_weights(weight_decay_rate, weight_decay_mask))
-    return [*parts, dataclasses.replace(stages_of(scale(-1))[0], role=Role.RATE)]
+    return [*parts, descend()]

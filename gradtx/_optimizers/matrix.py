@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from gradtx._core.checks import Count, Flag, Fraction, Interval, NonNegative, Storage
-from gradtx._core.masks import Mask
 from gradtx._core.transformation import Transformation, chain, transformation
+from gradtx._inputs.checks import Count, Flag, Fraction, Interval, NonNegative, Storage
+from gradtx._inputs.masks import Mask
 from gradtx._matrix.kronecker import limit_size, scale_by_shampoo, scale_by_soap
 from gradtx._matrix.muon import Coefficients, Scaling, orthogonalize, scale_by_neuron_rms
 from gradtx._matrix.routing import Routing

@@ -6,16 +6,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradtx._core.checks import Limit, checked
+from gradtx._compute.norms import tree_norm
+from gradtx._compute.sharding import AxisName
 from gradtx._core.flow import Flow
-from gradtx._core.leaves import Leaves, Tree, is_inexact
-from gradtx._core.lifting import Leaf
-from gradtx._core.norms import AxisName, tree_norm
 from gradtx._core.plan import Plan
 from gradtx._core.rule import make_rule
-from gradtx._core.slots import State
 from gradtx._core.stage import Stage
 from gradtx._core.transformation import transformation
+from gradtx._inputs.checks import Limit, checked
+from gradtx._inputs.leaves import Leaves, Tree, is_inexact
+from gradtx._lift.kernel import Leaf
+from gradtx._lift.slots import State
 
 
 def _clip(leaf: Leaf, state: State, max_delta: Array) -> Array:

@@ -3,14 +3,14 @@
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx._core.checks import Flag, Fraction, NonNegative, Storage, checked
+from gradtx._compute.arithmetic import divide, sqrt, square
 from gradtx._core.decay import Decay
-from gradtx._core.lifting import Leaf
-from gradtx._core.norms import divide, sqrt, square
 from gradtx._core.rule import fixed_if_zero, make_rule
-from gradtx._core.slots import Moment, State
 from gradtx._core.stage import Stage
 from gradtx._core.transformation import Transformation, assemble, stages_of, transformation
+from gradtx._inputs.checks import Flag, Fraction, NonNegative, Storage, checked
+from gradtx._lift.kernel import Leaf
+from gradtx._lift.slots import Moment, State
 
 
 def _scale_by_momentum(leaf: Leaf, state: State, decay: Decay, nesterov: bool) -> Array:
@@ -94,7 +94,7 @@ def _scale_by_rms(
     eps_root: Array | int,
     eps_in_sqrt: bool,
     centered: bool,
-    guard: bool,
+    _guard: bool,
 ) -> Array:
     if centered:
         # Welford's update. The mean square less the squared mean would cancel, even below zero.
@@ -106,10 +106,10 @@ def _scale_by_rms(
         state.variance = decay.average(state.variance, gain * square(deviation))
     else:
         state.nu = decay.average(state.nu, square(leaf.gradient))
-    power = decay.correct(state.variance if centered else state.nu)
-    power = power if isinstance(eps_root, int) else power + eps_root
-    root = sqrt(power + eps) if eps_in_sqrt else sqrt(power) + eps
-    return divide(leaf.direction, root) if guard else leaf.direction / root
+    nu = decay.correct(state.variance if centered else state.nu)
+    nu = nu if isinstance(eps_root, int) else nu + eps_root
+    root = sqrt(nu + eps) if eps_in_sqrt else sqrt(nu) + eps
+    return divide(leaf.direction, root) if _guard else leaf.direction / root
 
 
 @transformation
@@ -136,7 +136,7 @@ def scale_by_rms(
         centered: Whether S is the variance of g rather than its mean square.
         storage: How S is kept between steps: "float32", "bfloat16" or "int8".
     """
-    power = Moment(squares=True, initial="initial_scale")
+    nu = Moment(squares=True, initial="initial_scale")
     return make_rule(
         _scale_by_rms,
         {
@@ -146,9 +146,9 @@ def scale_by_rms(
             "eps_root": fixed_if_zero(eps_root),
             "eps_in_sqrt": eps_in_sqrt,
             "centered": centered,
-            "guard": not (isinstance(eps, float) and eps > 1e-37),
+            "_guard": not (isinstance(eps, float) and eps > 1e-37),
         },
-        {"mean": Moment(), "variance": power} if centered else {"nu": power},
+        {"mean": Moment(), "variance": nu} if centered else {"nu": nu},
         storage=storage,
         elementwise=True,
     )

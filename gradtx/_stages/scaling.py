@@ -7,16 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradtx._core.checks import Finite, Flag, NonNegative, is_traced
 from gradtx._core.flow import Flow
-from gradtx._core.lifting import Leaf
-from gradtx._core.masks import Mask, selecting
-from gradtx._core.norms import AxisName, divide, leaf_norms, leaf_rms
 from gradtx._core.plan import Plan
 from gradtx._core.rule import fixed_if_zero, make_rule
-from gradtx._core.slots import State
 from gradtx._core.stage import Role, Stage, value_at
 from gradtx._core.transformation import transformation
+from gradtx._inputs.checks import Finite, Flag, NonNegative, is_traced
+from gradtx._inputs.masks import Mask, selecting
+from gradtx._lift.kernel import Leaf
+from gradtx._lift.slots import State
 
 
 class Scale(Stage):
@@ -41,6 +40,11 @@ def _role_of(factor: Any) -> Role:
 def scale(step_size: Finite) -> Stage:
     """Multiplies the direction by `step_size`. A negative one serves as a learning rate."""
     return Scale(name="scale", numbers={"step_size": step_size}, role=_role_of(step_size))
+
+
+def descend() -> Stage:
+    """Flips the sign for an optimizer that applies the size of its learning rate earlier."""
+    return Scale(name="scale", numbers={"step_size": -1.0}, role=Role.RATE)
 
 
 class LearningRate(Stage):
@@ -105,52 +109,3 @@ def _sign(leaf: Leaf, state: State) -> Array:
 
 def sign() -> Stage:
     return make_rule(_sign, elementwise=True)
-
-
-def _scale_by_trust_ratio(
-    leaf: Leaf, state: State, coefficient: Array, eps: Array, axis_name: AxisName
-) -> Array:
-    weight, direction = leaf_norms((leaf.param, leaf.direction_again()), axis_name)
-    ratio = divide(coefficient * weight, direction + eps)
-    return leaf.direction * jnp.where((weight == 0) | (direction == 0), 1, ratio)
-
-
-def scale_by_trust_ratio(
-    axis_name: AxisName, coefficient: Any = 1.0, eps: Any = 0.0, mask: Mask = None
-) -> Stage:
-    """Gives each leaf's direction `coefficient` times the norm of its parameter."""
-    settings = {"coefficient": coefficient, "eps": eps, "axis_name": axis_name}
-    return make_rule(_scale_by_trust_ratio, settings, selections=selecting(mask))
-
-
-def _cautious(leaf: Leaf, state: State, min_share: Array) -> Array:
-    def agrees(direction: Array) -> Array:
-        # The signs are compared, since a product of two small values would underflow.
-        same = jnp.real(jnp.sign(direction) * jnp.conj(jnp.sign(leaf.gradient))) > 0
-        return same.astype(min_share.dtype)
-
-    share = leaf_rms(agrees(leaf.direction_again())) ** 2
-    return jnp.where(agrees(leaf.direction) > 0, leaf.direction, 0) * divide(
-        1, jnp.maximum(share, min_share)
-    )
-
-
-@transformation
-def cautious(min_share: NonNegative = 1e-3) -> Stage:
-    """Drops the entries of the direction that point against the gradient, and scales up the rest.
-
-    It goes after the moment stages, and before weight decay and the learning rate.
-
-    Args:
-        min_share: Each leaf is divided by the share of its entries that remain, or by this if it
-            is larger.
-
-    Example:
-        >>> tx = gradtx.chain(
-        ...     gradtx.scale_by_momentum(0.9, bias_correction=True),
-        ...     gradtx.scale_by_rms(0.999, bias_correction=True),
-        ...     gradtx.cautious(),
-        ...     gradtx.scale_by_learning_rate(1e-3),
-        ... )
-    """
-    return make_rule(_cautious, {"min_share": min_share}, role=Role.UPHILL)

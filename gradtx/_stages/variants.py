@@ -6,13 +6,13 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx._core.checks import Storage
+from gradtx._compute.arithmetic import divide, sqrt, square
 from gradtx._core.decay import Decay
-from gradtx._core.lifting import Leaf
-from gradtx._core.norms import divide, sqrt, square
 from gradtx._core.rule import make_rule
-from gradtx._core.slots import Moment, Slot, State
 from gradtx._core.stage import Stage
+from gradtx._inputs.checks import Storage
+from gradtx._lift.kernel import Leaf
+from gradtx._lift.slots import Moment, Slot, State
 
 _NU: dict[str, Slot] = {"nu": Moment(squares=True)}
 

@@ -6,15 +6,15 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from gradtx._core.checks import Interval, is_traced
 from gradtx._core.flow import Flow
-from gradtx._core.leaves import rebox, unbox
-from gradtx._core.lifting import Leaf, Signal
 from gradtx._core.plan import Plan
 from gradtx._core.rule import Rule, make_rule
-from gradtx._core.slots import Moment, State
 from gradtx._core.stage import Stage, value_at
 from gradtx._core.transformation import stages_of, transformation
+from gradtx._inputs.checks import Interval, is_traced
+from gradtx._inputs.leaves import rebox, unbox
+from gradtx._lift.kernel import Leaf, Signal
+from gradtx._lift.slots import Moment, State
 from gradtx._precision.rounding import cast
 
 

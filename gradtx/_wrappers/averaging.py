@@ -1,4 +1,4 @@
-"""Weights for evaluation that differ from the ones being trained."""
+"""A moving average of the weights."""
 
 from typing import Any
 
@@ -6,18 +6,14 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from gradtx._core.checks import Fraction, InputError, checked
 from gradtx._core.decay import Decay
 from gradtx._core.flow import Flow
-from gradtx._core.leaves import Leaves, Tree, rebox, unbox
-from gradtx._core.lifting import Leaf
 from gradtx._core.plan import Plan
 from gradtx._core.rule import Rule, make_rule
-from gradtx._core.slots import Moment, State, bare
-from gradtx._core.stage import stage_states
 from gradtx._core.transformation import transformation
-from gradtx._precision.rounding import cast, widen
-from gradtx._precision.storage import format_for
+from gradtx._inputs.checks import Fraction
+from gradtx._lift.kernel import Leaf
+from gradtx._lift.slots import Moment, State
 
 
 def _average_params(leaf: Leaf, state: State, share: Array) -> Array:
@@ -57,36 +53,3 @@ def average_params(tx: optax.GradientTransformation, decay: Fraction = 0.999) ->
     """
     settings = {"decay": Decay(decay, bias_correction=True)}
     return [tx, make_rule(_average_params, settings, {"average": Moment()}, kind=AverageParams)]
-
-
-def _read(stored: Any, param: Array) -> Array:
-    packed = isinstance(stored, dict)
-    layout = format_for(param, "bfloat16" if packed else "float32", squares=False)
-    return layout.decode(bare(stored))
-
-
-@checked
-def eval_params(state: Any, params: Tree) -> Tree:
-    """The weights to evaluate and ship, from `average_params` or `schedule_free_adamw`.
-
-    They have the structure and dtypes of `params`. Leaves that neither covers are as in `params`.
-    Where both cover a leaf, the result is the average of its training weights.
-    """
-    leaves = Leaves(params)
-    sources = [s for _, _, s in stage_states(state) if "eval_gain" in s or "average" in s]
-    if not sources:
-        raise InputError(
-            "the state holds no weights for evaluation. Wrap the optimizer in average_params."
-        )
-    result = list(leaves.raw)
-    for source in sources:
-        column = leaves.split(source["lead" if "eval_gain" in source else "average"], "the state")
-        for i, (param, stored) in enumerate(zip(leaves.arrays, column, strict=True)):
-            if stored is not None and param is not None:
-                value, weight = _read(stored, param), widen(param)
-                if "eval_gain" in source:
-                    value = weight + cast(unbox(source["eval_gain"]), value.dtype) * value
-                else:
-                    value = value + cast(unbox(source["share"]), value.dtype) * (weight - value)
-                result[i] = rebox(result[i], value.astype(param.dtype))
-    return leaves.treedef.unflatten(result)

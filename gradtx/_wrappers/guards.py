@@ -7,13 +7,14 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from gradtx._core.checks import AboveOne, Fraction, NonNegative
+from gradtx._compute.arithmetic import divide, sqrt
+from gradtx._compute.sharding import AxisName
 from gradtx._core.decay import Decay
 from gradtx._core.flow import Flow
-from gradtx._core.norms import AxisName, divide, sqrt
 from gradtx._core.plan import Plan
 from gradtx._core.stage import Stage, tick
 from gradtx._core.transformation import stages_of, transformation
+from gradtx._inputs.checks import AboveOne, Fraction, NonNegative
 
 
 class Guard(Stage):
@@ -37,7 +38,7 @@ class Guard(Stage):
         new["skipped"] = tick(state["skipped"], ~good)
         new["skipped_in_a_row"] = jnp.where(good, 0, tick(state["skipped_in_a_row"]))
         new["last_norm"] = norm
-        return flow.commit(new, {name: state[name] for name in new}) | {"inner": inner}
+        return flow.commit_entries(new, state) | {"inner": inner}
 
 
 @transformation

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from gradtx._core.checks import InputError, blame, is_real_scalar, is_traced
 from gradtx._core.flow import Flow
 from gradtx._core.plan import Plan
 from gradtx._core.stage import Stage, value_at
 from gradtx._core.transformation import Transformation, assemble, stages_of
+from gradtx._inputs.checks import InputError, blame, is_real_scalar, is_traced
 
 _P = ParamSpec("_P")
 

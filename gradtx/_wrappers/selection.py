@@ -5,10 +5,10 @@ from typing import Any
 
 import optax
 
-from gradtx._core.checks import InputError
-from gradtx._core.masks import Labels, Mask, Selection, selecting
 from gradtx._core.stage import Role, Stage
 from gradtx._core.transformation import stages_of, transformation
+from gradtx._inputs.checks import InputError
+from gradtx._inputs.masks import Labels, Mask, Selection, selecting
 
 
 @transformation

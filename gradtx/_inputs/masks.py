@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from gradtx._core.checks import InputError, is_traced
-from gradtx._core.leaves import Leaves, Tree, by_path, lineage, listing
+from gradtx._inputs.checks import InputError, is_traced
+from gradtx._inputs.leaves import Leaves, Tree, by_path, lineage, listing
 
 Mask: TypeAlias = Any
 """A boolean tree, a function from the params to one, or one or more path globs."""

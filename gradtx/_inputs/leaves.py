@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx._core.checks import InputError
+from gradtx._inputs.checks import InputError
 
 Tree: TypeAlias = Any
 TreeDef: TypeAlias = Any

@@ -1,66 +1,24 @@
-"""Magnitudes and norms: safe at zero, free of overflow, and without large scratch buffers."""
+"""Sums and norms that neither overflow nor need large scratch buffers."""
 
 import collections
 import functools
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gradtx._core.batching import batches
-from gradtx._core.checks import InputError
-from gradtx._core.sharding import mesh_of, on_one_device
+from gradtx._compute.arithmetic import sqrt, square
+from gradtx._compute.batching import batches
+from gradtx._compute.sharding import AxisName, mesh_of, on_one_device, require_whole, shard_axes
 from gradtx._precision.rounding import cast, widen
-
-AxisName: TypeAlias = Hashable | tuple[Hashable, ...] | None
 
 _SMALL = 1 << 14
 """For leaves up to this size, starting a kernel costs more than running it."""
 _TINY = 1 << 12
 """Below this size XLA splits a plain sum into three kernels."""
-
-
-def square(x: Array) -> Array:
-    """|x|², for real or complex `x`."""
-    return x.real * x.real + x.imag * x.imag if jnp.iscomplexobj(x) else lax.mul(x, x)
-
-
-@jax.custom_jvp
-def sqrt(x: Array) -> Array:
-    """The square root, with a derivative of 0 at 0 so that meta-gradients stay finite."""
-    return lax.sqrt(x)
-
-
-@sqrt.defjvp
-def _sqrt_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    root = sqrt(primals[0])
-    return root, tangents[0] * jnp.where(root == 0, 0, divide(0.5, root))
-
-
-def divide(x: Any, y: Array) -> Array:
-    """`x / y`, except that a `y` of 0 counts as 1, which makes 0/0 come out as 0."""
-    return x / jnp.where(y == 0, 1, y)
-
-
-def shard_axes(x: Array, axis_name: AxisName) -> tuple[Hashable, ...]:
-    """The axes of a surrounding `shard_map` or `pmap` over which a sum of `x` must continue."""
-    given = () if axis_name is None else axis_name if isinstance(axis_name, tuple) else (axis_name,)
-    varying = jax.typeof(x).manual_axis_type.varying
-    if missing := sorted(varying.difference(given), key=str):
-        names = (*given, *missing) if given or missing[1:] else missing[0]
-        raise InputError(
-            f"a leaf differs between the shards of {missing}, so its norm would be that of one "
-            f"shard. If the leaf is split over them, pass axis_name={names!r}. "
-            "If each holds the gradient of its own batch, average them first with lax.pmean."
-        )
-
-    def is_tracked(name: Hashable) -> bool:
-        return name in jax.typeof(lax.axis_index(name)).manual_axis_type.varying
-
-    return tuple(name for name in given if name in varying or not is_tracked(name))
 
 
 def _squares(group: Sequence[Array], scale: Any = None) -> Array:
@@ -102,16 +60,6 @@ def leaf_norms(arrays: tuple[Array, ...], axis_name: AxisName = None) -> list[Ar
         squares = _sum_together(squares, tuple(range(like.ndim)))
     sums = [(x.sum(), shard_axes(x, axis_name)) for x in squares]
     return [sqrt(lax.psum(x, axes) if axes else x) for x, axes in sums]
-
-
-def require_whole(x: Array) -> None:
-    """Refuses one shard of a leaf, for rules that need all of it."""
-    if varying := sorted(jax.typeof(x).manual_axis_type.varying, key=str):
-        raise InputError(
-            f"a leaf differs between the shards of {varying}, but this rule needs whole leaves. "
-            "Call update outside shard_map, where jit partitions it. If each shard holds the "
-            "gradient of its own batch, average them first with lax.pmean."
-        )
 
 
 def leaf_rms(x: Array) -> Array:

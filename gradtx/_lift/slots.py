@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx._core.checks import InputError
-from gradtx._core.leaves import is_box, rebox, unbox
-from gradtx._core.sharding import always_divides, partitioned, spec_for, zeros_like
+from gradtx._compute.sharding import always_divides, partitioned, spec_for, zeros_like
+from gradtx._inputs.checks import InputError
+from gradtx._inputs.leaves import is_box, rebox, unbox
 from gradtx._precision.rounding import compute_dtype
 from gradtx._precision.storage import Format, format_for
 
@@ -74,6 +74,12 @@ def _kind(x: Any) -> str:
 
 def bare(stored: Any) -> Any:
     return jax.tree.map(unbox, stored, is_leaf=is_box)
+
+
+def read_moment(stored: Any, param: Array) -> Array:
+    """The value of a signed moment of `param` that is stored as float32 or bfloat16."""
+    storage = "bfloat16" if isinstance(stored, dict) else "float32"
+    return format_for(param, storage, squares=False).decode(bare(stored))
 
 
 def open_slot(name: str, slot: Slot, param: Array, storage: str, stored: Any) -> Format | None:

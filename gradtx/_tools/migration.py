@@ -7,16 +7,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradtx._core.checks import InputError, Whole, checked
+from gradtx._compute.arithmetic import square
+from gradtx._compute.sharding import onto_mesh
 from gradtx._core.decay import Decay
-from gradtx._core.leaves import Tree, by_path, listing, unbox
-from gradtx._core.norms import square
 from gradtx._core.plan import Plan
 from gradtx._core.rule import Rule, weight_key
-from gradtx._core.sharding import onto_mesh
-from gradtx._core.slots import Moment, boxed, first_moment
 from gradtx._core.stage import ChainState, Stage, key_of, walk
 from gradtx._core.transformation import Transformation, pipeline_of
+from gradtx._inputs.checks import InputError, Whole, checked
+from gradtx._inputs.leaves import Tree, by_path, listing, unbox
+from gradtx._lift.slots import Moment, boxed, first_moment
 from gradtx._precision.rounding import widen
 
 # For each of Optax's states: the stages that can take it over, and the field behind each slot.

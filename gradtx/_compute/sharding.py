@@ -1,15 +1,17 @@
-"""What the lift needs to know about meshes. JAX's partitioner does the rest."""
+"""What rules need to know about meshes. JAX's partitioner does the rest."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from gradtx._core.checks import is_traced
+from gradtx._inputs.checks import InputError, is_traced
+
+AxisName: TypeAlias = Hashable | tuple[Hashable, ...] | None
 
 
 def mesh_of(x: Any) -> Any:
@@ -111,3 +113,31 @@ def partitioned(
             )
 
     return wrapper
+
+
+def shard_axes(x: Array, axis_name: AxisName) -> tuple[Hashable, ...]:
+    """The axes of a surrounding `shard_map` or `pmap` over which a sum of `x` must continue."""
+    given = () if axis_name is None else axis_name if isinstance(axis_name, tuple) else (axis_name,)
+    varying = jax.typeof(x).manual_axis_type.varying
+    if missing := sorted(varying.difference(given), key=str):
+        names = (*given, *missing) if given or missing[1:] else missing[0]
+        raise InputError(
+            f"a leaf differs between the shards of {missing}, so its norm would be that of one "
+            f"shard. If the leaf is split over them, pass axis_name={names!r}. "
+            "If each holds the gradient of its own batch, average them first with lax.pmean."
+        )
+
+    def is_tracked(name: Hashable) -> bool:
+        return name in jax.typeof(lax.axis_index(name)).manual_axis_type.varying
+
+    return tuple(name for name in given if name in varying or not is_tracked(name))
+
+
+def require_whole(x: Array) -> None:
+    """Refuses one shard of a leaf, for rules that need all of it."""
+    if varying := sorted(jax.typeof(x).manual_axis_type.varying, key=str):
+        raise InputError(
+            f"a leaf differs between the shards of {varying}, but this rule needs whole leaves. "
+            "Call update outside shard_map, where jit partitions it. If each shard holds the "
+            "gradient of its own batch, average them first with lax.pmean."
+        )

@@ -121,6 +121,8 @@ AboveOne = Annotated[Hyperparameter, Range("finite and above 1", math.nextafter(
 PositiveFraction = Annotated[Hyperparameter, Range("above 0 and below 1", math.ulp(0), 1)]
 Limit = Annotated[Hyperparameter, Range("at least 0", 0, closed=True)]
 Fraction = Annotated[Hyperparameter, Range("at least 0 and below 1", 0, 1)]
+Value = Annotated[Scalar, Range("finite", schedulable=False)]
+Length = Annotated[Scalar, Range("finite and at least 0", 0, schedulable=False)]
 Count = Annotated[int, Whole(1)]
 Interval = Annotated[Hyperparameter, _interval]
 Flag = Annotated[bool, _flag]

@@ -1,0 +1,1 @@
+"""Arithmetic on arrays, in the forms that XLA compiles best."""

@@ -1,0 +1,1 @@
+"""The lift, which turns a rule for one array into one for a whole tree."""

@@ -1,0 +1,72 @@
+"""Adafactor's second moment, kept as the means of a matrix's rows and columns."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from gradtx._compute.arithmetic import divide, sqrt, square
+from gradtx._compute.sharding import require_whole, zeros_like
+from gradtx._core.decay import Decay
+from gradtx._core.rule import make_rule
+from gradtx._core.stage import Stage
+from gradtx._inputs.checks import Storage
+from gradtx._lift.kernel import Leaf
+from gradtx._lift.slots import Moment, State
+
+
+def _factored_axes(x: Array, min_size: int | None) -> tuple[int, int] | None:
+    """The two longest axes, the longer first, if both are worth factoring."""
+    order = np.argsort(x.shape, kind="stable").tolist()
+    if min_size is None or x.ndim < 2 or x.shape[order[-2]] < min_size:
+        return None
+    return order[-1], order[-2]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Factor:
+    """Declares the means over one of the factored axes, or the full moment of other leaves."""
+
+    which: int | None
+    min_size: int | None
+
+    def __call__(self, param: Array) -> Array | Moment | None:
+        axes = _factored_axes(param, self.min_size)
+        if self.which is None:
+            return None if axes else Moment(squares=True)
+        return axes and zeros_like(param, param.real.dtype).sum(axes[self.which])
+
+
+def _scale_by_factored_rms(
+    leaf: Leaf, state: State, exponent: Array, offset: Array, eps: Array, min_size: int | None
+) -> Array:
+    # The decay only sets the length of a window, so float32 serves every dtype.
+    age = jnp.maximum(leaf.count.astype(eps.dtype) + 1 - offset, 1).astype(jnp.float32)
+    keep = 1 - age ** -exponent.astype(jnp.float32)
+    decay = Decay(keep.astype(eps.dtype), rate=(1 - keep).astype(eps.dtype))
+    if not (axes := _factored_axes(leaf.gradient, min_size)):
+        state.nu = decay.average(state.nu, square(leaf.gradient) + eps)
+        return divide(leaf.direction, sqrt(state.nu))
+    require_whole(leaf.gradient)
+    # Squares that two sums share would be written out, so the second squares its own copy.
+    copy = lax.optimization_barrier(leaf.gradient)
+    state.rows = decay.average(state.rows, square(leaf.gradient).mean(axes[0]) + eps)
+    state.columns = decay.average(state.columns, square(copy).mean(axes[1]) + eps)
+    rows, columns = jnp.expand_dims(state.rows, axes[0]), jnp.expand_dims(state.columns, axes[1])
+    overall = sqrt(rows.mean(axes[1], keepdims=True))
+    return leaf.direction * divide(overall, sqrt(rows)) * divide(1, sqrt(columns))
+
+
+def scale_by_factored_rms(
+    exponent: Any, offset: Any, eps: Any, min_size: int | None, storage: Storage
+) -> Stage:
+    """Factors the leaves that have two axes of at least `min_size`, or none for `None`."""
+    return make_rule(
+        _scale_by_factored_rms,
+        {"exponent": exponent, "offset": offset, "eps": eps, "min_size": min_size},
+        {name: _Factor(k, min_size) for name, k in [("rows", 0), ("columns", 1), ("nu", None)]},
+        storage=storage,
+        elementwise=True,
+    )

@@ -1,0 +1,83 @@
+"""Stages that scale each leaf by a statistic of that whole leaf."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from gradtx._compute.arithmetic import divide
+from gradtx._compute.norms import leaf_norms, leaf_rms
+from gradtx._compute.sharding import AxisName
+from gradtx._core.rule import make_rule
+from gradtx._core.stage import Role, Stage
+from gradtx._core.transformation import transformation
+from gradtx._inputs.checks import NonNegative
+from gradtx._inputs.masks import Mask, selecting
+from gradtx._lift.kernel import Leaf
+from gradtx._lift.slots import State
+
+
+def _scale_by_trust_ratio(
+    leaf: Leaf, state: State, coefficient: Array, eps: Array, axis_name: AxisName
+) -> Array:
+    weight, direction = leaf_norms((leaf.param, leaf.direction_again()), axis_name)
+    ratio = divide(coefficient * weight, direction + eps)
+    return leaf.direction * jnp.where((weight == 0) | (direction == 0), 1, ratio)
+
+
+def scale_by_trust_ratio(
+    axis_name: AxisName, coefficient: Any = 1.0, eps: Any = 0.0, mask: Mask = None
+) -> Stage:
+    """Gives each leaf's direction `coefficient` times the norm of its parameter."""
+    settings = {"coefficient": coefficient, "eps": eps, "axis_name": axis_name}
+    return make_rule(_scale_by_trust_ratio, settings, selections=selecting(mask))
+
+
+def _clip_by_leaf_rms(leaf: Leaf, state: State, threshold: Array) -> Array:
+    rms = leaf_rms(leaf.direction_again())
+    return leaf.direction * jnp.where(rms > threshold, divide(threshold, rms), 1)
+
+
+def clip_by_leaf_rms(threshold: Any) -> Stage:
+    return make_rule(_clip_by_leaf_rms, {"threshold": threshold})
+
+
+def _scale_by_weight_rms(leaf: Leaf, state: State) -> Array:
+    return leaf.direction * jnp.maximum(leaf_rms(leaf.param), 1e-3)
+
+
+def scale_by_weight_rms() -> Stage:
+    return make_rule(_scale_by_weight_rms)
+
+
+def _cautious(leaf: Leaf, state: State, min_share: Array) -> Array:
+    def agrees(direction: Array) -> Array:
+        # The signs are compared, since a product of two small values would underflow.
+        same = jnp.real(jnp.sign(direction) * jnp.conj(jnp.sign(leaf.gradient))) > 0
+        return same.astype(min_share.dtype)
+
+    share = leaf_rms(agrees(leaf.direction_again())) ** 2
+    return jnp.where(agrees(leaf.direction) > 0, leaf.direction, 0) * divide(
+        1, jnp.maximum(share, min_share)
+    )
+
+
+@transformation
+def cautious(min_share: NonNegative = 1e-3) -> Stage:
+    """Drops the entries of the direction that point against the gradient, and scales up the rest.
+
+    It goes after the moment stages, and before weight decay and the learning rate.
+
+    Args:
+        min_share: Each leaf is divided by the share of its entries that remain, or by this if it
+            is larger.
+
+    Example:
+        >>> tx = gradtx.chain(
+        ...     gradtx.scale_by_momentum(0.9, bias_correction=True),
+        ...     gradtx.scale_by_rms(0.999, bias_correction=True),
+        ...     gradtx.cautious(),
+        ...     gradtx.scale_by_learning_rate(1e-3),
+        ... )
+    """
+    return make_rule(_cautious, {"min_share": min_share}, role=Role.UPHILL)

@@ -1,0 +1,1 @@
+"""Functions that read a state, or build one from Optax's."""
