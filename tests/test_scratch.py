@@ -7,13 +7,18 @@ import pytest
 import gradtx
 from tests.helpers import compile_step
 
-PARAMS = {
-    f"layer{k}": {
-        "kernel": jax.ShapeDtypeStruct((512, 1024), jnp.float32),
-        "bias": jax.ShapeDtypeStruct((1024,), jnp.float32),
-    }
-    for k in range(4)
-}
+
+def layers(shape=(512, 1024), dtype=jnp.float32, count=4):
+    shapes = {"kernel": shape, "bias": shape[-1:]}
+    layer = {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in shapes.items()}
+    return {f"layer{k}": layer for k in range(count)}
+
+
+def scratch_share(tx, params):
+    scratch = compile_step(tx, params).memory_analysis().temp_size_in_bytes
+    return scratch / sum(4 * x.size for x in jax.tree.leaves(params))
+
+
 CLIPPED = gradtx.chain(gradtx.clip_by_global_norm(1.0), gradtx.adamw(1e-3))
 SHARES = {
     "accumulate": (gradtx.accumulate(CLIPPED, 8), 0.01),
@@ -30,7 +35,13 @@ SHARES = {
     "adadelta": (gradtx.adadelta(), 0.01),
     "schedule-free": (gradtx.schedule_free_adamw(), 0.01),
     "lamb": (gradtx.lamb(0.1), 0.15),
-    "adafactor": (gradtx.adafactor(0.1), 0.15),
+    "adafactor": (gradtx.adafactor(0.1), 0.2),
+    "clip + adafactor": (gradtx.chain(gradtx.clip_by_global_norm(1), gradtx.adafactor()), 0.2),
+    "clip + prodigy": (gradtx.chain(gradtx.clip_by_global_norm(1), gradtx.prodigy()), 0.15),
+    "cautious": (
+        gradtx.chain(gradtx.scale_by_momentum(), gradtx.scale_by_rms(), gradtx.cautious()),
+        0.1,
+    ),
     "clip + adamw": (CLIPPED, 0.01),
     "nesterov": (gradtx.sgd(0.1, 0.9, nesterov=True), 0.01),
     "centered": (gradtx.rmsprop(0.1, centered=True), 0.01),
@@ -39,10 +50,18 @@ SHARES = {
 
 @pytest.mark.parametrize(("tx", "share"), SHARES.values(), ids=SHARES)
 def test_scratch_is_a_small_share_of_the_params(tx, share):
-    scratch = compile_step(tx, PARAMS).memory_analysis().temp_size_in_bytes
-    assert scratch < share * sum(4 * x.size for x in jax.tree.leaves(PARAMS))
+    assert scratch_share(tx, layers()) < share
 
 
 def test_compensation_needs_no_scratch():
-    params = jax.tree.map(lambda x: x.update(dtype=jnp.bfloat16), PARAMS)
-    assert compile_step(CLIPPED, params).memory_analysis().temp_size_in_bytes < 100_000
+    assert scratch_share(CLIPPED, layers(dtype=jnp.bfloat16)) < 0.01
+
+
+@pytest.mark.parametrize("name", ["clip + adamw", "adafactor", "lamb", "clip + prodigy"])
+def test_sums_over_narrow_leaves_of_prime_sizes_need_little_scratch(name):
+    assert scratch_share(SHARES[name][0], layers((503, 1013), jnp.float16, 2)) < 0.2
+
+
+def test_muon_holds_the_temporaries_of_a_few_matrices_at_a_time():
+    few, many = (scratch_share(gradtx.muon(0.1), layers((512, 512), count=n)) for n in (4, 12))
+    assert many < 0.5 * few

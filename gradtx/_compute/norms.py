@@ -12,13 +12,21 @@ from jax import Array, lax
 
 from gradtx._compute.arithmetic import sqrt, square
 from gradtx._compute.batching import batches
-from gradtx._compute.sharding import AxisName, mesh_of, on_one_device, require_whole, shard_axes
+from gradtx._compute.ordering import is_tiny_tree, on_one_cpu
+from gradtx._compute.sharding import (
+    AxisName,
+    mesh_of,
+    on_cpu,
+    on_one_device,
+    require_whole,
+    shard_axes,
+)
 from gradtx._precision.rounding import cast, widen
 
-_SMALL = 1 << 14
+_SHARES_A_KERNEL = 1 << 14
 """For leaves up to this size, starting a kernel costs more than running it."""
-_TINY = 1 << 12
-"""Below this size XLA splits a plain sum into three kernels."""
+_LIBRARY_SUM = 1 << 12
+"""From this size XLA hands a plain sum to YNNPACK. Below, it splits one into three kernels."""
 
 
 def _squares(group: Sequence[Array], scale: Any = None) -> Array:
@@ -32,10 +40,10 @@ def _squares(group: Sequence[Array], scale: Any = None) -> Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _sum_together(arrays: tuple[Array, ...], axes: tuple[int, ...]) -> tuple[Array, ...]:
-    """Sums arrays of squares in one kernel, into which XLA fuses whatever computes them."""
+    """Sums arrays in one kernel, into which XLA fuses whatever computes them."""
     zeros = tuple(np.zeros((), x.dtype) for x in arrays)
-    if len(arrays) == 1:  # XLA splits or hands off what it knows for a plain sum.
-        return (lax.reduce(arrays[0], zeros[0], lambda a, b: a + abs(b), axes),)
+    if len(arrays) == 1:  # The select changes no result. It hides that this is a plain sum.
+        return (lax.reduce(arrays[0], zeros[0], lambda a, b: lax.select(b == b, a + b, b), axes),)
     return lax.reduce(arrays, zeros, lambda a, b: tuple(map(lax.add, a, b)), axes)
 
 
@@ -44,21 +52,48 @@ def _sum_together_jvp(axes: tuple[int, ...], primals: Any, tangents: Any) -> Any
     return _sum_together(primals[0], axes), tuple(x.sum(axes) for x in tangents[0])
 
 
+def _fold(arrays: tuple[Array, ...], axis: int) -> tuple[Array, ...]:
+    """Shortens `axis` of large arrays without changing the sums along it.
+
+    On a CPU this sum is vectorised and fused. A plain one would first write out its operand.
+    """
+    like = arrays[0]
+    before, length, after = like.shape[:axis], like.shape[axis], like.shape[axis + 1 :]
+    mesh = mesh_of(like)
+    shards = max(mesh.size, 1)  # A fold must not cut across them.
+    fold = next((n for n in (16, *range(8, 33)) if length % (n * shards) == 0), None)
+    possible = mesh.empty or (fold and after and not mesh.manual_axes)
+    if not (possible and on_cpu() and like.size >= _LIBRARY_SUM):
+        return arrays
+    if not fold:
+        fold, padding = 16, [(0, -length % 16 * (k == axis)) for k in range(like.ndim)]
+        arrays = tuple(jnp.pad(x, padding) for x in arrays)
+    # The axis that stays last is the one that is vectorised.
+    shape, summed = (
+        ((*before, -1, fold, *after), axis + 1) if after else ((*before, fold, -1), axis)
+    )
+    return _sum_together(tuple(x.reshape(shape) for x in arrays), (summed,))
+
+
+def mean_square(x: Array, axis: int) -> Array:
+    """The mean of |x|² along `axis`."""
+    return _fold((square(x),), axis)[0].sum(axis) / x.shape[axis]
+
+
+def leaf_sums(arrays: tuple[Array, ...]) -> list[Array]:
+    """The sum of each of a few real arrays of one shape, from one pass over what computes them."""
+    like, local = arrays[0], on_one_device(arrays[0])
+    if like.size < _LIBRARY_SUM:
+        arrays = _sum_together(arrays, tuple(range(like.ndim))) if local else arrays
+    elif local or like.ndim == 2:
+        rows = like.size // like.shape[-1]
+        arrays = _fold(tuple(x.reshape(rows, -1) for x in arrays), 0 if rows >= 8 else 1)
+    return [x.sum() for x in arrays]
+
+
 def leaf_norms(arrays: tuple[Array, ...], axis_name: AxisName = None) -> list[Array]:
     """The norm of each of a few arrays of one shape, from one pass over what computes them."""
-    squares, like = tuple(map(square, arrays)), arrays[0]
-    mesh = mesh_of(like)
-    foldable = like.size >= _TINY and (mesh.empty or (like.ndim == 2 and not mesh.manual_axes))
-    rows = like.size // like.shape[-1] if foldable else 0
-    shards = max(mesh.size, 1)  # A fold must not cut across them.
-    fold = next((n for n in (16, *range(8, 33)) if rows and rows % (n * shards) == 0), None)
-    if fold and jax.default_backend() == "cpu":
-        # This sum is vectorised and fused. A plain one would first write out its operand.
-        folded = tuple(x.reshape(-1, fold, like.shape[-1]) for x in squares)
-        squares = _sum_together(folded, (1,))
-    elif like.size < _TINY and on_one_device(like):
-        squares = _sum_together(squares, tuple(range(like.ndim)))
-    sums = [(x.sum(), shard_axes(x, axis_name)) for x in squares]
+    sums = [(x, shard_axes(x, axis_name)) for x in leaf_sums(tuple(map(square, arrays)))]
     return [sqrt(lax.psum(x, axes) if axes else x) for x, axes in sums]
 
 
@@ -81,15 +116,17 @@ def tree_norm(arrays: Sequence[Array], axis_name: AxisName = None) -> Array:
     """
     dtype = jnp.dtype("f8" if any(jnp.finfo(x.dtype).bits > 32 for x in arrays) else "f4")
     local = all(map(on_one_device, arrays))
+    if is_tiny_tree(arrays) and on_one_cpu(arrays) and len({x.dtype for x in arrays}) == 1:
+        arrays = [jnp.concatenate([x.ravel() for x in arrays])]
 
     def sums(group: list[Array], nudge: Any = 1.0) -> tuple[Array, Array]:
-        group = [widen(x) for x in group]
+        half, group = group[0].dtype == jnp.float16, [widen(x) for x in group]
         own = _shrink(group[0].dtype)
         both = _squares(group), _squares(group, own * nudge)
-        if local and group[0].size < _TINY:
-            plain, shrunken = _sum_together(both, tuple(range(group[0].ndim)))
-        else:
-            plain, shrunken = map(jnp.sum, both)
+        if group[0].size < _LIBRARY_SUM:
+            plain, shrunken = leaf_sums(both)
+        else:  # YNNPACK would want float16 widened first. Apart, so that XLA can drop either sum.
+            plain, shrunken = (leaf_sums((x,))[0] if half else x.sum() for x in both)
         plain, shrunken = cast(plain, dtype), cast(shrunken, dtype)
         shrunken /= nudge**2
         return plain, shrunken if own == _shrink(dtype) else shrunken * (_shrink(dtype) / own) ** 2
@@ -103,9 +140,11 @@ def tree_norm(arrays: Sequence[Array], axis_name: AxisName = None) -> Array:
         return sum(parts, jnp.zeros((), dtype))
 
     # Small leaves of one shape are added entry by entry first, so that they share a kernel.
-    small = [x for x in arrays if local and x.size <= _SMALL]
+    small = [x for x in arrays if local and x.size <= _SHARES_A_KERNEL]
     # Without the barrier, a later rule would share these squares, and XLA would write them out.
-    large = [lax.optimization_barrier(x) for x in arrays if not (local and x.size <= _SMALL)]
+    large = [
+        lax.optimization_barrier(x) for x in arrays if not (local and x.size <= _SHARES_A_KERNEL)
+    ]
     groups = [[small[i] for i in batch] for batch in batches((x.shape, x.dtype) for x in small)]
     shared = jax.jit(sums)
     pairs = [(group[0], *shared(group)) for group in groups]
@@ -117,7 +156,7 @@ def tree_norm(arrays: Sequence[Array], axis_name: AxisName = None) -> Array:
         rest = [(x, shared([x], 1 + k / len(large))[1]) for k, x in enumerate(large)]
         return sqrt(total([(x, shrunken) for x, _, shrunken in pairs] + rest)) / _shrink(dtype)
 
-    if large and local and jax.default_backend() == "cpu":
+    if large and local and on_cpu():
         return lax.cond(jnp.isinf(norm), rescaled, lambda: norm)
     # Elsewhere a branch would stall the device or add a collective; a second sum does neither.
     return jnp.where(jnp.isinf(norm), rescaled(), norm)

@@ -1,4 +1,4 @@
-"""What rules need to know about meshes. JAX's partitioner does the rest."""
+"""What rules need to know about devices and meshes. JAX's partitioner does the rest."""
 
 import math
 from collections.abc import Callable, Hashable
@@ -19,7 +19,13 @@ def mesh_of(x: Any) -> Any:
 
 
 def on_one_device(x: Array) -> bool:
+    """Whether `x` itself has no mesh. The arrays that it will meet may have one."""
     return bool(mesh_of(x).empty)
+
+
+def on_cpu() -> bool:
+    """A guess from the default backend, so only speed may depend on it."""
+    return jax.default_backend() == "cpu"
 
 
 def zeros_like(param: Array, dtype: Any) -> Array:

@@ -14,11 +14,15 @@ from gradtx._compute.sharding import AxisName
 from gradtx._core.plan import Plan
 from gradtx._core.stage import ChainState, Stage, key_of, tick
 from gradtx._inputs.checks import InputError
-from gradtx._lift.kernel import Context, Kernel, Leaf, Signal
+from gradtx._lift.kernel import Context, Kernel, Leaf, Signal, both_gates
 from gradtx._lift.routes import Route, run_rules
 from gradtx._lift.slots import State
 
 Columns: TypeAlias = dict[str, list[Any]]
+
+
+_as_dtype = jax.jit(jnp.asarray, static_argnums=1, inline=True)
+"""Without an outer `jit`, this is several times quicker than the bare function."""
 
 
 class _Job(NamedTuple):
@@ -89,7 +93,7 @@ class Flow:
     @contextlib.contextmanager
     def gated(self, gate: Array) -> Iterator[None]:
         """Inside, stages keep their old state unless `gate` is true."""
-        outer, self.gate = self.gate, gate if self.gate is None else self.gate & gate
+        outer, self.gate = self.gate, both_gates(self.gate, gate)
         yield
         self.gate = outer
 
@@ -97,7 +101,7 @@ class Flow:
         """`new` in the structure and dtypes of `old`, or `old` while the gate is shut."""
 
         def choose(old: Any, new: Any) -> Any:
-            new = new if getattr(new, "dtype", None) == old.dtype else jnp.asarray(new, old.dtype)
+            new = new if getattr(new, "dtype", None) == old.dtype else _as_dtype(new, old.dtype)
             return new if self.gate is None else jnp.where(self.gate, new, old)
 
         return jax.tree.map(choose, old, new)
@@ -114,17 +118,18 @@ class Flow:
         self.flush()
         return [self.signals[i].direction for i in members]
 
-    def replace(self, directions: dict[int, Array]) -> None:
+    def set_signals(self, signals: dict[int, Signal]) -> None:
         self._norms.clear()
-        self.signals.update(
-            {i: self.signals[i]._replace(direction=x) for i, x in directions.items()}
-        )
+        self.signals.update(signals)
+
+    def replace(self, directions: dict[int, Array]) -> None:
+        self.set_signals({i: self.signals[i]._replace(direction=x) for i, x in directions.items()})
 
     def multiply(self, members: Sequence[int], factor: Any) -> None:
-        self.queue(Kernel(_multiply), {"factor": factor}, members)
+        self.queue(Kernel(_multiply, elementwise=True), {"factor": factor}, members)
 
     def zero_unless(self, members: Sequence[int], condition: Array) -> None:
-        self.queue(Kernel(_zero_unless), {"condition": condition}, members)
+        self.queue(Kernel(_zero_unless, elementwise=True), {"condition": condition}, members)
 
     def norm(self, members: Sequence[int], axis_name: AxisName) -> Array:
         """The joint norm of the directions. Waiting multiplications are applied to the result."""
@@ -163,7 +168,6 @@ class Flow:
         self._jobs, self._open = [], []
 
     def _run_jobs(self, jobs: list[_Job], last: bool) -> None:
-        self._norms.clear()
         groups: dict[tuple[int, ...], set[int]] = {(): set(self.signals)}
         for k, job in enumerate(jobs):
             halves = [((*rules, k), xs & job.members) for rules, xs in groups.items()]
@@ -187,7 +191,7 @@ class Flow:
             busy(leaves.arrays, active) if self.has_params else None,
             [{name: busy(c, job.members) for name, c in job.columns.items()} for job in jobs],
         )
-        self.signals.update({i: signals[i] for i in active})
+        self.set_signals({i: signals[i] for i in active})
         for job, new in zip(jobs, columns, strict=True):
             for name, column in job.columns.items():
                 for i in job.members:

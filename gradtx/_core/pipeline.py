@@ -139,9 +139,8 @@ class Pipeline:
                 )
             flow.count = state.count
             storage = self._storage()
-            kernel = Kernel(
-                _compensate, (("storage", storage),), (("exact", _Exact(storage)),), storage
-            )
+            options, slots = (("storage", storage),), (("exact", _Exact(storage)),)
+            kernel = Kernel(_compensate, options, slots, storage, keeps_dtype=True)
             flow.queue(kernel, {}, narrow, flow.open({"exact": state.exact}, ["exact"], finished))
         elif narrow and flow.has_params:
             raise InputError(

@@ -30,6 +30,7 @@ class Rule(Stage):
     storage: str = "float32"
     momentum: str | None = None
     elementwise: bool = False
+    heavy: bool = False
 
     def has_state(self) -> bool:
         return bool(self.slots or self.weights())
@@ -81,9 +82,19 @@ class Rule(Stage):
                 new[key] = flow.commit(numbers[name].weight, state[key])
         columns = flow.open(state, dict(self.slots), new)
         for rule, members in self.variants(flow.plan, flow.select(self)):
-            kernel = Kernel(*(getattr(rule, field) for field in Kernel._fields))
-            flow.queue(kernel, numbers, members, columns)
+            flow.queue(rule._kernel(), numbers, members, columns)
         return new
+
+    def _kernel(self) -> Kernel:
+        return Kernel(
+            function=self.function,
+            options=self.options,
+            slots=self.slots,
+            storage=self.storage,
+            momentum=self.momentum,
+            elementwise=self.elementwise,
+            heavy=self.heavy,
+        )
 
     def update_with(
         self, flow: Flow, state: Any, numbers: dict[str, Any], scalars: dict[str, Any]

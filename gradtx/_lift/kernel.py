@@ -1,7 +1,6 @@
 """One leaf on its way through a sequence of per-array rules."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -32,7 +31,11 @@ class Kernel(NamedTuple):
     slots: tuple[tuple[str, Slot], ...] = ()
     storage: str = "float32"
     momentum: str | None = None
-    elementwise: bool = True
+    elementwise: bool = False
+    heavy: bool = False
+    """Whether it needs temporaries the size of the leaf, so that few leaves should run at once."""
+    keeps_dtype: bool = False
+    """For the last kernel alone: whether its result stays in the dtype that it is given."""
 
 
 class Context(NamedTuple):
@@ -55,6 +58,7 @@ class Leaf:
     """The uncorrected average of the last momentum stage; without one, the direction."""
     count: Array
     """The number of updates before this one."""
+    # The rest is for the rules of gradtx itself.
     _param: Array | None
     _name: str
     _replay: Callable[[], Array]
@@ -85,6 +89,13 @@ def missing_params(stage: str) -> InputError:
     return MissingParamsError(message)
 
 
+class Outcome(NamedTuple):
+    signal: Signal
+    states: list[dict[str, Any]]
+    heavy_result: Array | None
+    """The direction as the last heavy kernel left it."""
+
+
 def run_kernels(
     kernels: Sequence[Kernel],
     contexts: Sequence[Context],
@@ -93,7 +104,7 @@ def run_kernels(
     stored: Sequence[dict[str, Any]],
     replay: Sequence[dict[str, Any]] | None = None,
     idle: tuple[Any, ...] = (),
-) -> tuple[Signal, list[dict[str, Any]]]:
+) -> Outcome:
     """Takes one leaf through `kernels`. With `replay`, those are the states that they store."""
     dtype = compute_dtype((signal.direction if param is None else param).dtype)
     signal = signal._replace(direction=cast(signal.direction, dtype))
@@ -101,21 +112,21 @@ def run_kernels(
     written: list[dict[str, Any]] = []
     start, origin = 0, signal  # Where a replay begins: after the last costly rule.
 
+    heavy_result = None
+
     def again() -> Array:
         span = slice(start, len(written))
         # The barrier keeps XLA from seeing that this is the same computation.
         states, copy = lax.optimization_barrier((written[span], param))
-        return run_kernels(kernels[span], contexts[span], origin, copy, stored[span], states)[
-            0
-        ].direction
+        replayed = run_kernels(kernels[span], contexts[span], origin, copy, stored[span], states)
+        return replayed.signal.direction
 
     for k, (kernel, context) in enumerate(zip(kernels, contexts, strict=True)):
         formats = {
             name: open_slot(name, slot, like, kernel.storage, stored[k][name])
             for name, slot in kernel.slots
         }
-        gates = [gate for gate in (context.gate, signal.live) if gate is not None]
-        gate = functools.reduce(jnp.logical_and, gates) if gates else None
+        gate = both_gates(context.gate, signal.live)
         if gate is None and kernel.storage != "float32":
             # Always true. Without it XLA copies the old state, to encode it a second time.
             gate = context.step >= 0
@@ -130,13 +141,19 @@ def run_kernels(
         if getattr(result, "shape", None) != like.shape:
             raise ValueError(f"{name} must return a direction of shape {like.shape}: {result!r}.")
         result = result if live is None else jnp.where(live, result, 0)
-        signal = signal._replace(direction=cast(result, dtype))
+        signal = signal._replace(direction=result if kernel.keeps_dtype else cast(result, dtype))
         if kernel.momentum:
             signal = signal._replace(gradient=gradient, momentum=getattr(state, kernel.momentum))
         written.append(state._stored)
         if not kernel.elementwise:
             start, origin = k + 1, signal
-    return signal, written
+        heavy_result = signal.direction if kernel.heavy else heavy_result
+    return Outcome(signal, written, heavy_result)
+
+
+def both_gates(a: Any, b: Any) -> Any:
+    """Two gates as one, where `None` is a gate that is always open."""
+    return b if a is None else a if b is None else a & b
 
 
 def _as_scalar(x: Any, dtype: Any) -> Any:

@@ -2,17 +2,18 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 from jax import Array
 
 from gradtx._compute.batching import map_shared
+from gradtx._compute.ordering import MATRIX_LANES, Lanes, are_bulky, is_tiny_tree, on_one_cpu
 from gradtx._compute.sharding import idle_axes, partitioned, spec_of
 from gradtx._inputs.checks import InputError
 from gradtx._inputs.leaves import TreeDef, paths_of
-from gradtx._lift.kernel import Context, Kernel, MissingParamsError, Signal, run_kernels
+from gradtx._lift.kernel import Context, Kernel, MissingParamsError, Outcome, Signal, run_kernels
 from gradtx._precision.rounding import cast
 
 
@@ -42,17 +43,21 @@ def run_rules(
 
     def update_leaf(
         rules: tuple[int, ...], signal: Signal, param: Array | None, stored: Any
-    ) -> Any:
+    ) -> Outcome:
         def run(shared: Any, signal: Signal, param: Array | None, stored: Any) -> Any:
-            new, states = run_kernels(chosen, shared, signal, param, stored, idle=idle_axes(like))
-            return (new[:1] if last else new[:3]), states
+            new, states, heavy = run_kernels(
+                chosen, shared, signal, param, stored, idle=idle_axes(like)
+            )
+            return (new[:1] if last else new[:3], heavy), states
 
         like = signal.direction if param is None else param
         chosen, shared = [kernels[k] for k in rules], [contexts[k] for k in rules]
         run = partitioned(run, like, lambda: (spec_of(like), jax.tree.map(spec_of, stored)))
-        arrays, states = run(shared, signal, param, stored)
-        return Signal(*arrays)._replace(live=None if last else signal.live), states
+        (arrays, heavy), states = run(shared, signal, param, stored)
+        return Outcome(Signal(*arrays)._replace(live=None if last else signal.live), states, heavy)
 
+    tiny = is_tiny_tree([signal.direction for signal in signals if signal])
+    single_file, matrices = Lanes(1), Lanes(MATRIX_LANES)
     for rules, members in routes:
         update = functools.partial(update_leaf, rules)
         calls: list[Any] = [
@@ -63,8 +68,15 @@ def run_rules(
             )
             for i in members
         ]
+        directions = [call[0].direction for call in calls]
+        stateful, heavy = any(kernels[k].slots for k in rules), any(kernels[k].heavy for k in rules)
         try:
-            results = map_shared(update, calls, (call[0].direction.shape for call in calls))
+            if tiny and stateful and on_one_cpu(calls):
+                results = _map_in_lanes(update, calls, single_file, lambda x: x.states)
+            elif heavy and are_bulky(directions) and on_one_cpu(calls):
+                results = _map_in_lanes(update, calls, matrices, lambda x: x.heavy_result)
+            else:
+                results = map_shared(update, calls, (x.shape for x in directions))
         except MissingParamsError:
             raise
         except Exception:
@@ -72,11 +84,25 @@ def run_rules(
                 with _naming(paths_of(treedef)[i]):
                     jax.eval_shape(update, *call)
             raise
-        for i, (signals[i], states) in zip(members, results, strict=True):
+        for i, (signals[i], states, _) in zip(members, results, strict=True):
             for k, state in zip(rules, states, strict=True):
                 for name, value in state.items():
                     columns[k][name][i] = value
     return signals, columns
+
+
+def _map_in_lanes(
+    update: Callable[..., Outcome],
+    calls: list[Any],
+    lanes: Lanes,
+    awaited: Callable[[Outcome], Any],
+) -> list[Outcome]:
+    """`update(*call)` for each call, which holds its lane until its `awaited` part is computed."""
+    shared, outcomes = jax.jit(update), []
+    for signal, *rest in calls:
+        outcomes.append(shared(signal._replace(direction=lanes.enter(signal.direction)), *rest))
+        lanes.leave(awaited(outcomes[-1]))
+    return outcomes
 
 
 def _strong(x: Array) -> Array:

@@ -26,7 +26,7 @@ class Moment:
     Args:
         squares: Whether it holds squared magnitudes, which are real and never negative.
         initial: The name of the setting that holds its first value, or "param" to start as a
-            copy of the parameter. Without one it starts at 0.
+            copy of the parameter. Without one it starts at 0. The rule is passed that setting too.
     """
 
     squares: bool = False

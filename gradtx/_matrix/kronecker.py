@@ -4,9 +4,6 @@ A long axis is cut into equal blocks with a factor each, which bounds memory and
 decomposition. Factors have the shape (*stack, blocks, side, side).
 """
 
-from typing import Any
-
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
@@ -77,15 +74,21 @@ def _sandwich(left: Array, x: Array, right: Array) -> Array:
     return adjoint(matmul(right, _row_blocks(y, right)).reshape(y.shape))
 
 
+def _decompose(x: Array) -> Pair:
+    values, vectors = jnp.linalg.eigh(x)
+    return values, vectors
+
+
 def _eigh(statistic: Array) -> Pair:
     """The eigenvalues, rising and up to a common factor, and the eigenvectors as rows."""
     statistic = lax.stop_gradient(statistic)
-    decompose: Any = jnp.linalg.eigh
-    if jax.default_backend() == "cpu":
+    one = sequential_vmap(_decompose)
+    values, vectors = lax.platform_dependent(
+        divide(statistic, peak(statistic).max(-3, keepdims=True)),
         # jaxlib's batched eigh waits on the thread pool from inside it, so several can deadlock.
-        one = sequential_vmap(lambda x: tuple(jnp.linalg.eigh(x)))
-        decompose = jnp.vectorize(one, signature="(n,n)->(n),(n,n)")
-    values, vectors = decompose(divide(statistic, peak(statistic).max(-3, keepdims=True)))
+        cpu=jnp.vectorize(one, signature="(n,n)->(n),(n,n)"),
+        default=_decompose,
+    )
     return values, adjoint(vectors)
 
 

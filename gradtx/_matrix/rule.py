@@ -35,6 +35,7 @@ class MatrixRule(Rule):
     """Acts on the hidden matrices alone, and passes `axes` to its function."""
 
     router: Router
+    heavy: bool = True
 
     def variants(self, plan: Plan, members: list[int]) -> list[tuple[Rule, list[int]]]:
         routes, groups = self.router.axes(plan.leaves), collections.defaultdict(list)

@@ -44,6 +44,9 @@ def exact_weight(param: Array, kept: Array) -> Array:
 
 
 def update_toward(param: Any, exact: Array) -> Array:
-    """The update that takes `param` to the value of its dtype that is nearest to `exact`."""
+    """The update that takes `param` to the value of its dtype that is nearest to `exact`.
+
+    If XLA drops the last cast, the sum lands on that value all the more surely.
+    """
     weight, target = widen(param), round_to(exact, param.dtype)
-    return round_to(jnp.where(target == weight, 0, target - weight), param.dtype)
+    return jnp.where(target == weight, 0, target - weight).astype(param.dtype)

@@ -10,6 +10,7 @@ from jax import Array
 
 from gradtx._compute.arithmetic import divide, sqrt
 from gradtx._compute.batching import map_shared
+from gradtx._compute.norms import leaf_sums
 from gradtx._compute.sharding import require_whole
 from gradtx._core.decay import Decay
 from gradtx._core.flow import Flow
@@ -38,8 +39,8 @@ def _evidence(leaves: list[tuple[Any, ...]]) -> tuple[Any, Any]:
         gradient: Array, total: Array, origin: Array, weight: Array, kept: Array | None
     ) -> tuple[Array, Array]:
         back = origin - (weight if kept is None else exact_weight(weight, kept))
-        along = jnp.real(jnp.conj(gradient) * back).sum()
-        return along.astype(float), jnp.abs(total).sum().astype(float)
+        along, spread = leaf_sums((jnp.real(jnp.conj(widen(gradient)) * back), jnp.abs(total)))
+        return along.astype(float), spread.astype(float)
 
     pairs = map_shared(sums, leaves, (leaf[0].shape for leaf in leaves))
     return sum(pair[0] for pair in pairs), sum((pair[1] for pair in pairs), jnp.zeros(()))
@@ -68,7 +69,7 @@ class Prodigy(Rule):
         before = dict(flow.signals)
         new = self.update_with(flow, state, {"decay": b3, "gain": gain}, {})
         flow.flush()
-        flow.signals = before  # The directions did not change, so the copies can go.
+        flow.set_signals(before)  # The directions did not change, so the copies can go.
         leaves = flow.plan.leaves
         trees = (
             new["total"],
@@ -78,7 +79,7 @@ class Prodigy(Rule):
         total, origin, kept = ([*map(unbox, leaves.split(tree, "the state"))] for tree in trees)
         along, spread = _evidence(
             [
-                (widen(g), total[i], origin[i], leaves.arrays[i], kept[i])
+                (g, total[i], origin[i], leaves.arrays[i], kept[i])
                 for i, g in zip(members, gradients, strict=True)
             ]
         )

@@ -5,9 +5,10 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from gradtx._compute.arithmetic import divide, sqrt, square
+from gradtx._compute.norms import mean_square
 from gradtx._compute.sharding import require_whole, zeros_like
 from gradtx._core.decay import Decay
 from gradtx._core.rule import make_rule
@@ -50,10 +51,8 @@ def _scale_by_factored_rms(
         state.nu = decay.average(state.nu, square(leaf.gradient) + eps)
         return divide(leaf.direction, sqrt(state.nu))
     require_whole(leaf.gradient)
-    # Squares that two sums share would be written out, so the second squares its own copy.
-    copy = lax.optimization_barrier(leaf.gradient)
-    state.rows = decay.average(state.rows, square(leaf.gradient).mean(axes[0]) + eps)
-    state.columns = decay.average(state.columns, square(copy).mean(axes[1]) + eps)
+    state.rows = decay.average(state.rows, mean_square(leaf.gradient, axes[0]) + eps)
+    state.columns = decay.average(state.columns, mean_square(leaf.gradient, axes[1]) + eps)
     rows, columns = jnp.expand_dims(state.rows, axes[0]), jnp.expand_dims(state.columns, axes[1])
     overall = sqrt(rows.mean(axes[1], keepdims=True))
     return leaf.direction * divide(overall, sqrt(rows)) * divide(1, sqrt(columns))

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx._compute.arithmetic import divide
-from gradtx._compute.norms import leaf_norms, leaf_rms
-from gradtx._compute.sharding import AxisName
+from gradtx._compute.norms import leaf_norms, leaf_rms, leaf_sums
+from gradtx._compute.sharding import AxisName, require_whole
 from gradtx._core.rule import make_rule
 from gradtx._core.stage import Role, Stage
 from gradtx._core.transformation import transformation
@@ -51,15 +51,17 @@ def scale_by_weight_rms() -> Stage:
 
 
 def _cautious(leaf: Leaf, state: State, min_share: Array) -> Array:
-    def agrees(direction: Array) -> Array:
-        # The signs are compared, since a product of two small values would underflow.
-        same = jnp.real(jnp.sign(direction) * jnp.conj(jnp.sign(leaf.gradient))) > 0
-        return same.astype(min_share.dtype)
+    def agreement(direction: Array) -> Array:
+        # The gradient gives its sign alone, since a product of two small values would underflow.
+        return jnp.real(direction * jnp.conj(jnp.sign(leaf.gradient)))
 
-    share = leaf_rms(agrees(leaf.direction_again())) ** 2
-    return jnp.where(agrees(leaf.direction) > 0, leaf.direction, 0) * divide(
-        1, jnp.maximum(share, min_share)
-    )
+    (count,) = leaf_sums(((agreement(leaf.direction_again()) > 0).astype(min_share.dtype),))
+    require_whole(count)
+    if jnp.iscomplexobj(leaf.direction):
+        kept = jnp.where(agreement(leaf.direction) <= 0, 0, leaf.direction)
+    else:  # This form reads the direction once, so XLA need not write that out.
+        kept = jnp.maximum(agreement(leaf.direction), 0) * jnp.sign(leaf.gradient)
+    return kept * divide(1, jnp.maximum(count / max(kept.size, 1), min_share))
 
 
 @transformation

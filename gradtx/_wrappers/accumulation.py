@@ -13,7 +13,7 @@ from gradtx._core.stage import Stage, value_at
 from gradtx._core.transformation import stages_of, transformation
 from gradtx._inputs.checks import Interval, is_traced
 from gradtx._inputs.leaves import rebox, unbox
-from gradtx._lift.kernel import Leaf, Signal
+from gradtx._lift.kernel import Leaf, Signal, both_gates
 from gradtx._lift.slots import Moment, State
 from gradtx._precision.rounding import cast
 
@@ -40,7 +40,7 @@ class Accumulate(Rule):
         # A leaf without a gradient now may have had one earlier in the window.
         members = [i for i in flow.plan.select(self.selections) if boxes[i] is not None]
         absent = {i for i in members if i not in flow.signals}
-        flow.signals.update({i: Signal(jnp.zeros_like(unbox(boxes[i]))) for i in absent})
+        flow.set_signals({i: Signal(jnp.zeros_like(unbox(boxes[i]))) for i in absent})
         numbers = {"first": done == 0, "steps": steps}
         new = self.update_with(flow, state, numbers, {})
         flow.flush()
@@ -55,14 +55,13 @@ class Accumulate(Rule):
             branch.flush(last=True)
             return {i: cast(branch.signals[i].direction, x.dtype) for i, x in means.items()}, inner
 
-        due = done >= jnp.asarray(steps - 1).astype(jnp.int32)
-        due = due if flow.gate is None else due & flow.gate
+        due = both_gates(done >= jnp.asarray(steps - 1).astype(jnp.int32), flow.gate)
         operands = means, state["inner"]
         if is_traced(due):
             results, inner = lax.cond(due, finish, lambda *same: same, *operands)
         else:
             results, inner = finish(*operands) if due else operands
-        flow.signals.update({i: Signal(x, live=live.get(i)) for i, x in results.items()})
+        flow.set_signals({i: Signal(x, live=live.get(i)) for i, x in results.items()})
         flow.zero_unless(members, due)
         buffer = [rebox(box, results[i]) if i in results else box for i, box in enumerate(boxes)]
         micro_step = flow.commit(jnp.where(due, 0, done + 1), done)
