@@ -63,3 +63,11 @@ def test_cautious_does_not_hide_a_nan(dtype):
     updates = first_update(gradtx.cautious(), grads, grads)
     assert jnp.isnan(updates[0])
     np.testing.assert_array_equal(updates[1:], [2, -4, 0])
+
+
+@pytest.mark.parametrize("side", [4, 200])
+def test_under_nested_vmaps_only_the_norm_that_overflows_is_rescued(side):
+    sizes = np.float32([[1e-3, 1], [1e25, 2]])
+    tree = {name: jnp.ones((2, 2, side, side)) * sizes[..., None, None] for name in "abcd"}
+    norms = jax.jit(jax.vmap(jax.vmap(gradtx.global_norm)))(tree)
+    np.testing.assert_allclose(norms, 2 * side * sizes, rtol=1e-4)

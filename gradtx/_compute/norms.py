@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ from gradtx._compute.sharding import (
     require_whole,
     shard_axes,
 )
+from gradtx._compute.vmapping import any_in_batch, is_batched
 from gradtx._precision.rounding import cast, widen
 
 _SHARES_A_KERNEL = 1 << 14
@@ -110,20 +112,24 @@ def _shrink(dtype: Any) -> float:
 
 @functools.partial(jax.jit, static_argnums=1, inline=True)
 def tree_norm(arrays: Sequence[Array], axis_name: AxisName = None) -> Array:
-    """The Euclidean norm of all `arrays` together. It is finite if they and the true norm are.
+    """The Euclidean norm of all `arrays` together. It is finite if they and the true norm are."""
+    if not (is_tiny_tree(arrays) and on_one_cpu(arrays) and len({x.dtype for x in arrays}) == 1):
+        return _joint_norm(arrays, axis_name, _SHARES_A_KERNEL)
+    # One sum serves a tiny tree best. Under vmap none of its leaves is small.
+    joined = _joint_norm([jnp.concatenate([x.ravel() for x in arrays])], axis_name, math.inf)
+    return lax.select(is_batched(joined > 0), _joint_norm(arrays, axis_name, 0), joined)
 
-    There are two sums of squares: the plain one, and one of shrunken values for when it overflows.
-    """
+
+def _joint_norm(arrays: Sequence[Array], axis_name: AxisName, small_size: float) -> Array:
+    """There are two sums of squares: the plain one, and a shrunken one for when that overflows."""
     dtype = jnp.dtype("f8" if any(jnp.finfo(x.dtype).bits > 32 for x in arrays) else "f4")
     local = all(map(on_one_device, arrays))
-    if is_tiny_tree(arrays) and on_one_cpu(arrays) and len({x.dtype for x in arrays}) == 1:
-        arrays = [jnp.concatenate([x.ravel() for x in arrays])]
 
     def sums(group: list[Array], nudge: Any = 1.0) -> tuple[Array, Array]:
         half, group = group[0].dtype == jnp.float16, [widen(x) for x in group]
         own = _shrink(group[0].dtype)
         both = _squares(group), _squares(group, own * nudge)
-        if group[0].size < _LIBRARY_SUM:
+        if group[0].size < min(_LIBRARY_SUM, small_size):
             plain, shrunken = leaf_sums(both)
         else:  # YNNPACK would want float16 widened first. Apart, so that XLA can drop either sum.
             plain, shrunken = (leaf_sums((x,))[0] if half else x.sum() for x in both)
@@ -140,23 +146,22 @@ def tree_norm(arrays: Sequence[Array], axis_name: AxisName = None) -> Array:
         return sum(parts, jnp.zeros((), dtype))
 
     # Small leaves of one shape are added entry by entry first, so that they share a kernel.
-    small = [x for x in arrays if local and x.size <= _SHARES_A_KERNEL]
+    small = [x for x in arrays if local and x.size <= small_size]
     # Without the barrier, a later rule would share these squares, and XLA would write them out.
-    large = [
-        lax.optimization_barrier(x) for x in arrays if not (local and x.size <= _SHARES_A_KERNEL)
-    ]
+    large = [lax.optimization_barrier(x) for x in arrays if not (local and x.size <= small_size)]
     groups = [[small[i] for i in batch] for batch in batches((x.shape, x.dtype) for x in small)]
     shared = jax.jit(sums)
     pairs = [(group[0], *shared(group)) for group in groups]
     plain_sum = jax.jit(lambda x: sums([x])[0])
     norm = sqrt(total([(x, plain) for x, plain, _ in pairs] + [(x, plain_sum(x)) for x in large]))
 
-    def rescaled() -> Array:
+    def rescued() -> Array:
         # XLA would share one broadcast of equal factors and write it out, so each is nudged.
         rest = [(x, shared([x], 1 + k / len(large))[1]) for k, x in enumerate(large)]
-        return sqrt(total([(x, shrunken) for x, _, shrunken in pairs] + rest)) / _shrink(dtype)
+        shrunken = sqrt(total([(x, value) for x, _, value in pairs] + rest))
+        return jnp.where(jnp.isinf(norm), shrunken / _shrink(dtype), norm)
 
     if large and local and on_cpu():
-        return lax.cond(jnp.isinf(norm), rescaled, lambda: norm)
+        return lax.cond(any_in_batch(jnp.isinf(norm)), rescued, lambda: norm)
     # Elsewhere a branch would stall the device or add a collective; a second sum does neither.
-    return jnp.where(jnp.isinf(norm), rescaled(), norm)
+    return rescued()

@@ -5,16 +5,15 @@ whole step of a tiny tree. And it keeps the temporaries of every matrix rule ali
 """
 
 import collections
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.custom_batching import custom_vmap
 
 from gradtx._compute.sharding import on_cpu, on_one_device
+from gradtx._compute.vmapping import is_batched
 
 _TINY_LEAVES = range(3, 33)
 _TINY_ENTRIES = 1 << 15
@@ -57,15 +56,7 @@ class Lanes:
 def _true_after(results: Any) -> Array:
     """Always true, in a way that XLA does not see. A barrier would be gone before scheduling."""
     corners = [x[(0,) * x.ndim] for x in jax.tree.leaves(results) if x.size]
-    return _all([(x == 0) | (x != 0) for x in corners])
-
-
-@custom_vmap
-def _all(flags: list[Array]) -> Array:
-    return functools.reduce(jnp.logical_and, flags, jnp.asarray(True))
-
-
-@_all.def_vmap
-def _do_not_wait(size: int, batched: Any, flags: list[Array]) -> tuple[Array, bool]:
-    """A batch of tiny trees is not tiny."""
-    return jnp.asarray(True), False
+    turn = jnp.asarray(True)
+    for x in corners:
+        turn &= (x == 0) | (x != 0)
+    return turn | is_batched(turn)  # A batch of tiny trees is not tiny.

@@ -31,19 +31,16 @@ def _named_head(weight: Weight, model: Model) -> bool:
     if _HEAD.search(weight.words.replace("multi head", "")):
         return True
     for ancestor in lineage(weight.layer)[1:-1]:
-        # A small module may be the head. One that holds the whole network only bears the name.
-        inside, everywhere = (
-            sum(not w.is_vector and len(w.shape) > 1 for w in model.under[k])
-            for k in (ancestor, "")
-        )
         name = as_words(ancestor.rpartition("/")[2]).replace("multi head", "")
-        if _HEAD.search(name) and inside <= min(2, everywhere - 1):
+        # A small module may be the head. One that holds the whole network only bears the name.
+        if _HEAD.search(name) and model.matrices[ancestor] <= min(2, model.matrices[""] - 1):
             return True
-    module = model.under[lineage(weight.layer)[1]] if weight.layer else []
-    beside_inner = any(
-        _INNER.search(w.words) and w.layer.count("/") == weight.layer.count("/") for w in module
+    if len(parts) != 2 or not _TOP_HEAD.search(weight.words):
+        return False
+    return not any(
+        _INNER.search(w.words) and w.layer.count("/") == weight.layer.count("/")
+        for w in model.under[lineage(weight.layer)[1]]
     )
-    return len(parts) == 2 and bool(_TOP_HEAD.search(weight.words)) and not beside_inner
 
 
 def _unnamed_heads(fans: dict[Weight, Shape], tables: Sequence[Shape]) -> list[Weight]:
@@ -53,12 +50,11 @@ def _unnamed_heads(fans: dict[Weight, Shape], tables: Sequence[Shape]) -> list[W
     dense = [w for w in fans if len(w.shape) == 2 and w.layer and w.name in WEIGHT_NAMES]
     taken = {fan[-2] for fan in fans.values()} | {table[-1] for table in tables}
     convolved = any(len(w.shape) > len(fan) for w, fan in fans.items())
+    sources = collections.Counter(fan[-1] / parts for fan in fans.values() for parts in _FUSED)
 
     def could_be_head(weight: Weight) -> bool:
-        sources = {
-            fan[-1] / parts for w, fan in fans.items() if w is not weight for parts in _FUSED
-        }
-        fed = convolved or fans[weight][-2] in sources
+        fan_in, fan_out = fans[weight][-2:]
+        fed = convolved or sources[fan_in] > sum(fan_out / parts == fan_in for parts in _FUSED)
         return fed and copies[stems[weight], weight.shape] == 1 and not _INNER.search(weight.words)
 
     def leads_nowhere(fan_out: int) -> bool:

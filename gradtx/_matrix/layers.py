@@ -88,9 +88,15 @@ class Model:
     def __init__(self, weights: list[Weight]) -> None:
         self.shapes = {weight.path: weight.shape for weight in weights}
         self.under = collections.defaultdict(list)
+        self.matrices = collections.Counter[str]()
+        """How many weights under each ancestor are neither gains nor biases."""
         for weight in weights:
-            for ancestor in lineage(weight.path)[1:]:
+            ancestors = lineage(weight.path)[1:]
+            for ancestor in ancestors:
                 self.under[ancestor].append(weight)
+            self.matrices.update(
+                ancestors if len(weight.shape) > 1 and not weight.is_vector else ()
+            )
         self._stack_depths = {ancestor: self._stack_depth(ancestor) for ancestor in self.under}
 
     def _stack_depth(self, ancestor: str) -> tuple[int, bool]:
