@@ -40,7 +40,7 @@ SHARES = {
     "clip + prodigy": (gradtx.chain(gradtx.clip_by_global_norm(1), gradtx.prodigy()), 0.15),
     "cautious": (
         gradtx.chain(gradtx.scale_by_momentum(), gradtx.scale_by_rms(), gradtx.cautious()),
-        0.1,
+        0.15,
     ),
     "clip + adamw": (CLIPPED, 0.01),
     "nesterov": (gradtx.sgd(0.1, 0.9, nesterov=True), 0.01),

@@ -54,7 +54,7 @@ def _sum_together_jvp(axes: tuple[int, ...], primals: Any, tangents: Any) -> Any
     return _sum_together(primals[0], axes), tuple(x.sum(axes) for x in tangents[0])
 
 
-def _fold(arrays: tuple[Array, ...], axis: int) -> tuple[Array, ...]:
+def _fold(arrays: tuple[Array, ...], axis: int, best: int = 16) -> tuple[Array, ...]:
     """Shortens `axis` of large arrays without changing the sums along it.
 
     On a CPU this sum is vectorised and fused. A plain one would first write out its operand.
@@ -63,12 +63,12 @@ def _fold(arrays: tuple[Array, ...], axis: int) -> tuple[Array, ...]:
     before, length, after = like.shape[:axis], like.shape[axis], like.shape[axis + 1 :]
     mesh = mesh_of(like)
     shards = max(mesh.size, 1)  # A fold must not cut across them.
-    fold = next((n for n in (16, *range(8, 33)) if length % (n * shards) == 0), None)
+    fold = next((n for n in (best, *range(8, 33)) if length % (n * shards) == 0), None)
     possible = mesh.empty or (fold and after and not mesh.manual_axes)
     if not (possible and on_cpu() and like.size >= _LIBRARY_SUM):
         return arrays
     if not fold:
-        fold, padding = 16, [(0, -length % 16 * (k == axis)) for k in range(like.ndim)]
+        fold, padding = best, [(0, -length % best * (k == axis)) for k in range(like.ndim)]
         arrays = tuple(jnp.pad(x, padding) for x in arrays)
     # The axis that stays last is the one that is vectorised.
     shape, summed = (
@@ -82,14 +82,18 @@ def mean_square(x: Array, axis: int) -> Array:
     return _fold((square(x),), axis)[0].sum(axis) / x.shape[axis]
 
 
-def leaf_sums(arrays: tuple[Array, ...]) -> list[Array]:
-    """The sum of each of a few real arrays of one shape, from one pass over what computes them."""
+def leaf_sums(arrays: tuple[Array, ...], fold: int = 16) -> list[Array]:
+    """The sum of each of a few real arrays of one shape, from one pass over what computes them.
+
+    The scratch is one part in `fold`. With too many operations for each entry, a long fold is
+    not vectorised.
+    """
     like, local = arrays[0], on_one_device(arrays[0])
     if like.size < _LIBRARY_SUM:
         arrays = _sum_together(arrays, tuple(range(like.ndim))) if local else arrays
     elif local or like.ndim == 2:
         rows = like.size // like.shape[-1]
-        arrays = _fold(tuple(x.reshape(rows, -1) for x in arrays), 0 if rows >= 8 else 1)
+        arrays = _fold(tuple(x.reshape(rows, -1) for x in arrays), 0 if rows >= 8 else 1, fold)
     return [x.sum() for x in arrays]
 
 

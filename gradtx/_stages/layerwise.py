@@ -55,7 +55,8 @@ def _cautious(leaf: Leaf, state: State, min_share: Array) -> Array:
         # The gradient gives its sign alone, since a product of two small values would underflow.
         return jnp.real(direction * jnp.conj(jnp.sign(leaf.gradient)))
 
-    (count,) = leaf_sums(((agreement(leaf.direction_again()) > 0).astype(min_share.dtype),))
+    agrees = agreement(leaf.direction_again()) > 0
+    (count,) = leaf_sums((agrees.astype(min_share.dtype),), fold=8)
     require_whole(count)
     if jnp.iscomplexobj(leaf.direction):
         kept = jnp.where(agreement(leaf.direction) <= 0, 0, leaf.direction)
