@@ -6,7 +6,8 @@ import optax
 
 import gradtx
 from benchmarks import tasks
-from benchmarks.timing import Step, in_turns, main, ms, ratio, table
+from benchmarks.interfaces import run_of
+from benchmarks.timing import in_turns, main, ms, ratio, table
 from benchmarks.trees import block
 
 
@@ -44,8 +45,8 @@ def speed():
         del separate["qkv"]
         for name, shapes in (("fused qkv", fused), ("separate q, k, v", separate)):
             pair = [
-                Step(optax, optax.contrib.muon(1e-3), shapes),
-                Step(gradtx, gradtx.muon(1e-3), shapes),
+                run_of(optax, optax.contrib.muon(1e-3), shapes),
+                run_of(gradtx, gradtx.muon(1e-3), shapes),
             ]
             times = in_turns(pair, rounds=5)
             yield str(width), name, ms(times[:, 0]), ms(times[:, 1]), f"{ratio(times):.2f}×"

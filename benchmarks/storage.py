@@ -10,7 +10,8 @@ import optax
 
 import gradtx
 from benchmarks import tasks
-from benchmarks.timing import Step, in_turns, main, ms, ratio, table
+from benchmarks.interfaces import run_of
+from benchmarks.timing import in_turns, main, ms, ratio, table
 from benchmarks.trees import SHAPES, nbytes
 
 WEIGHTS = ("float32", "bfloat16")
@@ -19,14 +20,13 @@ STORAGES = ("float32", "bfloat16", "int8")
 
 def cost():
     def rows():
-        theirs = Step(optax, optax.adamw(1e-3), SHAPES["wide"])
-        count = nbytes(theirs.params) / 4
+        theirs = run_of(optax, optax.adamw(1e-3), SHAPES["wide"])
+        count = nbytes(theirs.grads) / 4
         for dtype in WEIGHTS:
             for storage in STORAGES:
-                ours = Step(gradtx, gradtx.adamw(1e-3, storage=storage), SHAPES["wide"], dtype)
+                ours = run_of(gradtx, gradtx.adamw(1e-3, storage=storage), SHAPES["wide"], dtype)
                 times, scratch = in_turns([theirs, ours], rounds=9), ours.scratch()
-                peak = nbytes((ours.params, ours.grads, ours.state)) + scratch
-                sizes = (f"{x / count:.2f}" for x in (nbytes(ours.state), scratch, peak))
+                sizes = (f"{x / count:.2f}" for x in (nbytes(ours.carry[1]), scratch, ours.peak()))
                 yield (
                     dtype,
                     storage,

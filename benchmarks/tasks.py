@@ -44,6 +44,15 @@ class Transformer(nn.Module):
         return nn.Dense(256, name="head")(nn.LayerNorm()(x))
 
 
+class MLP(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        x = x.reshape(len(x), -1)
+        for _ in range(2):
+            x = nn.relu(nn.Dense(64)(x))
+        return nn.Dense(10, name="head")(x)
+
+
 class ConvNet(nn.Module):
     @nn.compact
     def __call__(self, x):
@@ -87,7 +96,7 @@ def text(width=96, layers=2):
     return Task(Transformer(width, layers), draw, (held_out[:, :-1], held_out[:, 1:]))
 
 
-def images():
+def images(model=None):
     """The UCI digits of E. Alpaydin and C. Kaynak, shifted at random by up to a pixel."""
     pixels, labels = load_digits(return_X_y=True)
     padded = np.pad(pixels.reshape(-1, 8, 8, 1) / 16, [(0, 0), (2, 2), (2, 2), (0, 0)]).astype("f4")
@@ -98,7 +107,7 @@ def images():
         crops = [padded[i, y : y + 10, x : x + 10] for i, (y, x) in zip(rows, shifts, strict=True)]
         return np.stack(crops), labels[rows]
 
-    return Task(ConvNet(), draw, (padded[::4, 1:11, 1:11], labels[::4]))
+    return Task(model or ConvNet(), draw, (padded[::4, 1:11, 1:11], labels[::4]))
 
 
 class Trainer:

@@ -8,36 +8,22 @@ length, with the schedule fitted to the length. Timed runs advance in turns.
 import argparse
 import functools
 
-import jax
 import numpy as np
 import optax
 from matplotlib.figure import Figure
 
 import gradtx
 from benchmarks import tasks
+from benchmarks.contenders import optax_muon
 from benchmarks.timing import machine, table
 
 SEEDS = (0, 1, 2)
 
 
-def hand_routed_muon(rate):
-    """Optax's Muon on the hidden kernels alone, scaled as ours is."""
-
-    def axes(path, x):
-        hidden = path[-1].key == "kernel" and path[0].key != "head"
-        numbers = optax.contrib.MuonDimensionNumbers(tuple(range(x.ndim - 1)), x.ndim - 1)
-        return numbers if hidden else None
-
-    routing = functools.partial(jax.tree.map_with_path, axes)
-    return optax.contrib.muon(
-        rate, adam_b2=0.95, consistent_rms=0.2, muon_weight_dimension_numbers=routing
-    )
-
-
 BASELINE = "Optax AdamW"
 OPTIMIZERS = {
     BASELINE: (optax, functools.partial(optax.adamw, b2=0.95)),
-    "Optax Muon": (optax, hand_routed_muon),
+    "Optax Muon": (optax, functools.partial(optax_muon, adam_b2=0.95, consistent_rms=0.2)),
     "muon": (gradtx, gradtx.muon),
     "soap": (gradtx, gradtx.soap),
     "shampoo": (gradtx, gradtx.shampoo),

@@ -1,7 +1,6 @@
 """Timing in turns, so that the drift of a shared machine cancels in the ratios."""
 
 import argparse
-import gc
 import os
 import platform
 import time
@@ -10,8 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-
-from benchmarks.trees import fill
 
 
 def clock(function, calls=1):
@@ -23,19 +20,24 @@ def clock(function, calls=1):
     return (time.perf_counter() - start) / calls
 
 
-def in_turns(functions, rounds=15, multiple=1, turn=0.03):
+def in_turns(functions, rounds=15, multiple=1, turn=0.03, budget=np.inf):
     """Seconds per call, by round and function.
 
-    A turn is one call to warm the caches, then a multiple of `multiple` calls that lasts about
-    `turn` seconds.
+    A turn is a multiple of `multiple` calls that lasts about `turn` seconds. Where calls are
+    quicker than that, an untimed one first brings their arrays back into the caches. Rounds stop
+    early, but not before the second, once they have taken `budget` seconds.
     """
     for function in functions:
         clock(function)
-    calls = [multiple * max(1, round(turn / clock(f) / multiple)) for f in functions]
-    times = np.empty((rounds, len(functions)))
+    once = [clock(function) for function in functions]
+    calls = [multiple * max(1, round(turn / seconds / multiple)) for seconds in once]
+    times, start = np.empty((rounds, len(functions))), time.perf_counter()
     for r in range(rounds):
+        if r > 1 and time.perf_counter() - start > budget:
+            return times[:r]
         for k in np.roll(range(len(functions)), r):
-            clock(functions[k])
+            if once[k] < turn:
+                clock(functions[k])
             times[r, k] = clock(functions[k], calls[k])
     return times
 
@@ -43,40 +45,6 @@ def in_turns(functions, rounds=15, multiple=1, turn=0.03):
 def ratio(times, top=0, bottom=1):
     """The median over the rounds of one function's time over another's."""
     return float(np.median(times[:, top] / times[:, bottom]))
-
-
-class Step:
-    """`update` and `apply_updates` from one library. Each call is one more step."""
-
-    def __init__(self, library, tx, shapes, dtype=jnp.float32, jit=True, sharding=None):
-        def step(params, state, grads):
-            updates, state = tx.update(grads, state, params)
-            return library.apply_updates(params, updates), state
-
-        self.params, self.grads = fill(shapes, 0, dtype), fill(shapes, 1, dtype)
-        self.params, self.grads = jax.device_put((self.params, self.grads), sharding)
-        self.state = jax.tree.map(jnp.copy, tx.init(self.params))  # Some alias the params.
-        self.step = jax.jit(step, donate_argnums=(0, 1)) if jit else step
-
-    def __call__(self):
-        self.params, self.state = self.step(self.params, self.state, self.grads)
-        return self.params, self.state
-
-    def scratch(self):
-        """The bytes of temporary buffers in the compiled step."""
-        compiled = self.step.lower(self.params, self.state, self.grads).compile()
-        return compiled.memory_analysis().temp_size_in_bytes
-
-    def first_call(self):
-        """Seconds to trace, to lower and to compile, with nothing cached."""
-        jax.clear_caches()
-        gc.collect()
-        marks = [time.perf_counter()]
-        stage = self.step.trace(self.params, self.state, self.grads)
-        for method in ("lower", "compile"):
-            marks.append(time.perf_counter())
-            stage = getattr(stage, method)()
-        return np.diff([*marks, time.perf_counter()])
 
 
 class Stream:

@@ -1,7 +1,8 @@
 """Parameter trees with the shapes of real models."""
 
+import functools
+
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 
@@ -33,28 +34,56 @@ def transformer(width, layers, vocabulary, context):
     }
 
 
-def resnet18():
-    shapes, before = {"stem": {"kernel": (7, 7, 3, 64)}, "head": dense(512, 1000)}, 64
-    for k, width in enumerate(np.repeat([64, 128, 256, 512], 4).tolist()):
-        shapes[f"conv{k}"], shapes[f"norm{k}"] = {"kernel": (3, 3, before, width)}, norm(width)
-        before = width
+def conv(size, before, after):
+    return {"conv": {"kernel": (size, size, before, after)}, "norm": norm(after)}
+
+
+def resnet50():
+    shapes, before = {"stem": conv(7, 3, 64), "head": dense(2048, 1000)}, 64
+    for k, width in enumerate(np.repeat([64, 128, 256, 512], [3, 4, 6, 3]).tolist()):
+        shapes[f"block{k}"] = {
+            "narrow": conv(1, before, width),
+            "spatial": conv(3, width, width),
+            "widen": conv(1, width, 4 * width),
+        } | ({} if before == 4 * width else {"shortcut": conv(1, before, 4 * width)})
+        before = 4 * width
     return shapes
 
 
+def densenet169():
+    shapes, width = {"stem": conv(7, 3, 64)}, 64
+    for stage, layers in enumerate([6, 12, 32, 32]):
+        if stage:
+            shapes[f"transition{stage}"] = conv(1, width, width // 2) | {"norm": norm(width)}
+            width //= 2
+        for k in range(layers):
+            shapes[f"stage{stage}_{k}"] = {
+                "narrow": conv(1, width, 128) | {"norm": norm(width)},
+                "spatial": conv(3, 128, 32) | {"norm": norm(128)},
+            }
+            width += 32
+    return shapes | {"norm": norm(width), "head": dense(width, 1000)}
+
+
 SHAPES = {
-    "mlp": {"hidden": dense(64, 128), "head": dense(128, 10)},
-    "deep": transformer(64, 48, 1000, 512),
-    "resnet": resnet18(),
-    "wide": transformer(512, 6, 21000, 512),
+    "mlp": {"first": dense(32, 64), "second": dense(64, 64), "head": dense(64, 4)},
+    "resnet50": resnet50(),
+    "densenet169": densenet169(),
     "gpt2": transformer(768, 12, 50257, 1024),
+    "deep": transformer(64, 48, 1000, 512),
+    "wide": transformer(512, 6, 21000, 512),
 }
 
 
-def fill(shapes, seed=0, dtype=jnp.float32):
+@functools.cache
+def _values(shape, seed, dtype):
+    return (0.02 * np.random.default_rng(seed).standard_normal(shape, np.float32)).astype(dtype)
+
+
+def fill(shapes, seed=0, dtype="float32"):
     """A tree of small random values with these shapes."""
-    rng = np.random.default_rng(seed)
     return jax.tree.map(
-        lambda shape: jnp.asarray(0.02 * rng.standard_normal(shape, np.float32), dtype),
+        lambda shape: jax.device_put(_values(shape, seed, dtype).copy()),
         shapes,
         is_leaf=lambda x: isinstance(x, tuple),
     )
