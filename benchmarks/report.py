@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -57,17 +58,26 @@ def interface_table(rows):
         ratios = values(found)
         return f"{times(ratios)} ({times(ratios.min())} to {times(ratios.max())})"
 
+    columns = list(itertools.product(TREES[:2], DTYPES))
+
     def line(interface):
         yield interface
-        for tiny in (True, False):
-            for dtype in DTYPES:
-                found = where(rows, interface=interface, dtype=dtype)
-                found = [row for row in found if (row["tree"] == TREES[0]) == tiny]
-                yield spread(found) if found else "-"
+        for tree, dtype in columns:
+            found = where(rows, interface=interface, tree=tree, dtype=dtype)
+            yield spread(found) if found else "-"
 
-    header = [f"{size}, {dtype}" for size in (TREES[0], "large trees") for dtype in DTYPES]
     title = "By interface: the median over the optimizers, and the range"
-    table(title, ["interface", *header], map(line, AXES["interface"]))
+    table(title, ["interface", *map(", ".join, columns)], map(line, AXES["interface"]))
+
+
+def clipping_table(rows):
+    def line(interface):
+        yield interface
+        for tree in TREES:
+            found = where(rows, optimizer="clip + adamw", interface=interface, tree=tree)
+            yield by_dtype(found, lambda x: times(values(x)))
+
+    table("clip + adamw, float32 / bfloat16", ["interface", *TREES], map(line, AXES["interface"]))
 
 
 def chart(rows):
@@ -112,4 +122,5 @@ if __name__ == "__main__":
     rows = list(csv.DictReader(path.read_text().splitlines()))
     optimizer_table(rows)
     interface_table(rows)
+    clipping_table(rows)
     chart(rows).savefig(path.with_suffix(".png"), dpi=90)

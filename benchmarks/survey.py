@@ -1,8 +1,8 @@
 """Times every optimizer and wrapper beside Optax's, by tree, dtype and interface, into a CSV file.
 
-By default each runs under `jit` on every tree in both dtypes, through every interface on the tiny
-tree, and through each other interface on one large tree, which rotates. Name any optimizers, trees,
-dtypes or interfaces to run every combination of those instead.
+By default each runs under `jit` on every tree in both dtypes. Through the other interfaces it runs
+on the tiny tree in both, and on ResNet-50 in one, which alternates; clip + AdamW runs everywhere.
+Name any optimizers, trees, dtypes or interfaces to run every combination of those instead.
 """
 
 import argparse
@@ -30,9 +30,10 @@ FIGURES = ["ratio"] + [
 
 
 def in_default_run(tree, dtype, interface, optimizer):
-    large = list(itertools.product(TREES[1:], DTYPES))
+    if interface == "jit" or tree == "mlp" or optimizer == "clip + adamw":
+        return True
     turn = list(CONTENDERS).index(optimizer) + list(INTERFACES).index(interface)
-    return interface == "jit" or tree == TREES[0] or (tree, dtype) == large[turn % len(large)]
+    return tree == "resnet50" and dtype == DTYPES[turn % len(DTYPES)]
 
 
 def measure(tree, dtype, interface, optimizer):
