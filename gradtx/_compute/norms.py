@@ -29,6 +29,8 @@ _SHARES_A_KERNEL = 1 << 14
 """For leaves up to this size, starting a kernel costs more than running it."""
 _LIBRARY_SUM = 1 << 12
 """From this size XLA hands a plain sum to YNNPACK. Below, it splits one into three kernels."""
+_FOLDS = range(8, 21)
+"""A shorter fold leaves too much scratch, and XLA does not vectorise a longer one."""
 
 
 def _squares(group: Sequence[Array], scale: Any = None) -> Array:
@@ -54,6 +56,12 @@ def _sum_together_jvp(axes: tuple[int, ...], primals: Any, tangents: Any) -> Any
     return _sum_together(primals[0], axes), tuple(x.sum(axes) for x in tangents[0])
 
 
+def _divisor(length: int, best: int, shards: int = 1) -> int | None:
+    """The fold nearest to `best` that needs no padding and does not cut across shards."""
+    fitting = (n for n in _FOLDS if length % (n * shards) == 0)
+    return min(fitting, key=lambda n: abs(n - best), default=None)
+
+
 def _fold(arrays: tuple[Array, ...], axis: int, best: int = 16) -> tuple[Array, ...]:
     """Shortens `axis` of large arrays without changing the sums along it.
 
@@ -62,8 +70,7 @@ def _fold(arrays: tuple[Array, ...], axis: int, best: int = 16) -> tuple[Array, 
     like = arrays[0]
     before, length, after = like.shape[:axis], like.shape[axis], like.shape[axis + 1 :]
     mesh = mesh_of(like)
-    shards = max(mesh.size, 1)  # A fold must not cut across them.
-    fold = next((n for n in (best, *range(8, 33)) if length % (n * shards) == 0), None)
+    fold = _divisor(length, best, max(mesh.size, 1))
     possible = mesh.empty or (fold and after and not mesh.manual_axes)
     if not (possible and on_cpu() and like.size >= _LIBRARY_SUM):
         return arrays
@@ -93,7 +100,8 @@ def leaf_sums(arrays: tuple[Array, ...], fold: int = 16) -> list[Array]:
         arrays = _sum_together(arrays, tuple(range(like.ndim))) if local else arrays
     elif local or like.ndim == 2:
         rows = like.size // like.shape[-1]
-        arrays = _fold(tuple(x.reshape(rows, -1) for x in arrays), 0 if rows >= 8 else 1, fold)
+        across = rows < 8 or (local and not _divisor(rows, fold) and _divisor(like.shape[-1], fold))
+        arrays = _fold(tuple(x.reshape(rows, -1) for x in arrays), 1 if across else 0, fold)
     return [x.sum() for x in arrays]
 
 
