@@ -8,7 +8,7 @@ import numpy as np
 import optax
 
 import gradtx
-from benchmarks.contenders import CONTENDERS, RATE, period_of
+from benchmarks.contenders import CONTENDERS, LIBRARIES, RATE, period_of
 from benchmarks.interfaces import NoJit, pair, run_of
 from benchmarks.timing import Stream, clock, in_turns, main, ms, ratio, table
 from benchmarks.trees import SHAPES, nbytes, transformer
@@ -62,21 +62,27 @@ GROWTH = {
 }
 
 
+def growth_of(library, name, trees):
+    """The large tree's first call, peak, step and step without jit, over the small tree's."""
+    tx = CONTENDERS[name](library)
+    jitted = [run_of(library, tx, shapes) for shapes in trees]
+    small, large = (phases(run)[-1] for run in jitted)
+    factors = [large / small, jitted[1].peak() / jitted[0].peak()]
+    for runs in jitted, [run_of(library, tx, shapes, interface=NoJit) for shapes in trees]:
+        times = in_turns(runs, rounds=7, multiple=period_of(name), budget=3.0)
+        factors.append(ratio(times, 1, 0))
+    return factors
+
+
 def scaling():
     def rows():
         for growth, trees in GROWTH.items():
             for name in ("clip + adamw", "lamb", "accumulate", "muon"):
-                tx = CONTENDERS[name](gradtx)
-                jitted = [run_of(gradtx, tx, shapes) for shapes in trees]
-                small, large = (phases(run)[-1] for run in jitted)
-                factors = [large / small, jitted[1].peak() / jitted[0].peak()]
-                for runs in jitted, [run_of(gradtx, tx, x, interface=NoJit) for x in trees]:
-                    times = in_turns(runs, rounds=7, multiple=period_of(name), budget=3.0)
-                    factors.append(ratio(times, 1, 0))
-                yield growth, name, *(f"{factor:.1f}×" for factor in factors)
+                both = np.transpose([growth_of(library, name, trees) for library in LIBRARIES])
+                yield growth, name, *(f"{theirs:.1f} / {ours:.1f}" for theirs, ours in both)
 
     header = ["growth", "optimizer", "first call", "peak memory", "step", "step, no jit"]
-    table("How gradtx's cost grows", header, rows())
+    table("The factor by which cost grows, Optax / gradtx", header, rows())
 
 
 def kronecker():
