@@ -34,7 +34,8 @@ def by_dtype(rows, read):
 
 def times(ratios):
     """The median of the ratios."""
-    return np.format_float_positional(np.median(ratios), 2, fractional=False, trim="-")
+    median = np.median(ratios)
+    return f"{median:.{2 if median < 1 else 1 if median < 10 else 0}f}"
 
 
 def optimizer_table(rows):
@@ -96,7 +97,7 @@ def chart(rows):
                 s=26 if large else 7,
                 color=COLOURS[row["dtype"]],
             )
-        ticks = [0.1, 1, 10, 100, 1000] if found is eager else [0.25, 0.5, 1, 2, 4, 8]
+        ticks = [1, 10, 100] if found is eager else [0.5, 1, 2, 4, 8]
         plot.set(xscale="log", title=title)
         plot.set_xticks(ticks, [f"{tick:g}×" for tick in ticks])
         plot.minorticks_off()

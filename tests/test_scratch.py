@@ -37,6 +37,7 @@ SHARES = {
     "lamb": (gradtx.lamb(0.1), 0.15),
     "adafactor": (gradtx.adafactor(0.1), 0.2),
     "clip + adafactor": (gradtx.chain(gradtx.clip_by_global_norm(1), gradtx.adafactor()), 0.2),
+    "prodigy": (gradtx.prodigy(), 0.01),
     "clip + prodigy": (gradtx.chain(gradtx.clip_by_global_norm(1), gradtx.prodigy()), 0.15),
     "cautious": (
         gradtx.chain(gradtx.scale_by_momentum(), gradtx.scale_by_rms(), gradtx.cautious()),

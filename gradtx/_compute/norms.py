@@ -93,12 +93,12 @@ def leaf_sums(arrays: tuple[Array, ...], fold: int = 16) -> list[Array]:
     """The sum of each of a few real arrays of one shape, from one pass over what computes them.
 
     The scratch is one part in `fold`. With too many operations for each entry, a long fold is
-    not vectorised.
+    not vectorised. A fold of 1 is a plain sum, which suits simple arithmetic on float32 inputs.
     """
     like, local = arrays[0], on_one_device(arrays[0])
     if like.size < _LIBRARY_SUM:
         arrays = _sum_together(arrays, tuple(range(like.ndim))) if local else arrays
-    elif local or like.ndim == 2:
+    elif fold > 1 and (local or like.ndim == 2):
         rows = like.size // like.shape[-1]
         across = rows < 8 or (local and not _divisor(rows, fold) and _divisor(like.shape[-1], fold))
         arrays = _fold(tuple(x.reshape(rows, -1) for x in arrays), 1 if across else 0, fold)

@@ -114,6 +114,9 @@ class Flow:
         """The leaves that `stage` acts on in this update."""
         return [i for i in self.plan.select(stage.selections) if i in self.signals]
 
+    def has_waiting_rules(self) -> bool:
+        return bool(self._jobs)
+
     def directions(self, members: Sequence[int]) -> list[Array]:
         self.flush()
         return [self.signals[i].direction for i in members]

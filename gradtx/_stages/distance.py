@@ -31,15 +31,20 @@ def _sum_gradients(leaf: Leaf, state: State, decay: Array, gain: Array) -> Array
     return leaf.direction
 
 
-@functools.partial(jax.jit, inline=True)
-def _evidence(leaves: list[tuple[Any, ...]]) -> tuple[Any, Any]:
-    """How far the gradient points back to the origin, and the L1 norm of the summed gradients."""
+@functools.partial(jax.jit, static_argnums=1, inline=True)
+def _evidence(leaves: list[tuple[Any, ...]], computed: bool) -> tuple[Any, Any]:
+    """How far the gradient points back to the origin, and the L1 norm of the summed gradients.
+
+    A plain sum needs no scratch at all, unless it must first write out a `computed` gradient.
+    """
 
     def sums(
         gradient: Array, total: Array, origin: Array, weight: Array, kept: Array | None
     ) -> tuple[Array, Array]:
         back = origin - (weight if kept is None else exact_weight(weight, kept))
-        along, spread = leaf_sums((jnp.real(jnp.conj(widen(gradient)) * back), jnp.abs(total)))
+        terms = jnp.real(jnp.conj(widen(gradient)) * back), jnp.abs(total)
+        plain = not computed and gradient.dtype == weight.dtype == total.dtype
+        along, spread = leaf_sums(terms, fold=1) if plain else leaf_sums(terms)
         return along.astype(float), spread.astype(float)
 
     pairs = map_shared(sums, leaves, (leaf[0].shape for leaf in leaves))
@@ -65,6 +70,7 @@ class Prodigy(Rule):
 
         if not flow.has_params:
             raise missing_params("prodigy")
+        computed = flow.has_waiting_rules()
         gradients = flow.directions(members)
         before = dict(flow.signals)
         new = self.update_with(flow, state, {"decay": b3, "gain": gain}, {})
@@ -81,7 +87,8 @@ class Prodigy(Rule):
             [
                 (g, total[i], origin[i], leaves.arrays[i], kept[i])
                 for i, g in zip(members, gradients, strict=True)
-            ]
+            ],
+            computed,
         )
         numerator = b3 * state["numerator"] + growth * size * n["rate"] * along
         estimate = jnp.maximum(distance, n["coefficient"] * divide(numerator, spread))
