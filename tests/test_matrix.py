@@ -148,8 +148,8 @@ def test_shampoo_equals_the_reference(x64):
         )
 
 
-@pytest.mark.parametrize("make", [gradtx.soap, gradtx.shampoo])
-def test_decompositions_are_skipped_between_refreshes(make, monkeypatch):
+@pytest.mark.parametrize(("make", "shape"), [(gradtx.soap, (19, 11)), (gradtx.shampoo, (13, 23))])
+def test_decompositions_are_skipped_between_refreshes(make, shape, monkeypatch):
     calls, eigh = [], jnp.linalg.eigh
 
     def counted(x):
@@ -157,7 +157,7 @@ def test_decompositions_are_skipped_between_refreshes(make, monkeypatch):
         return eigh(x)
 
     monkeypatch.setattr(jnp.linalg, "eigh", counted)
-    series = random_tree(steps=16, shapes=(5, 11))  # No other test has traced this shape.
+    series = random_tree(steps=16, shapes=shape)  # JAX has no cached trace with these sides.
     jax.block_until_ready(run(make(0.1, refresh_every=5), series[0], series))
     jax.effects_barrier()
     assert len(calls) == 2 * sum(map(refreshes, range(16)))
