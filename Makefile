@@ -9,7 +9,7 @@ demo: $(VENV)/.demo
 	$(BIN)/python -m gradtx.demo
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -n auto
+	$(BIN)/python -m pytest -q -n auto --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
