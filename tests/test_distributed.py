@@ -7,8 +7,10 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from tests.two_processes import SAVED
 
-def launch(folder, first, last):
+
+def launch(folder, first):
     """The loss of each step, and the share of the state that the first process holds."""
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
@@ -18,7 +20,7 @@ def launch(folder, first, last):
             sys.executable,
             "-m",
             "tests.two_processes",
-            *map(str, (process, port, folder, first, last)),
+            *map(str, (process, port, folder, first)),
         ]
         return subprocess.run(
             command, cwd=Path(__file__).parent.parent, capture_output=True, text=True, timeout=240
@@ -32,9 +34,9 @@ def launch(folder, first, last):
     return losses, float(re.search(r"share (\S+)", results[0].stdout)[1])
 
 
-def test_a_stopped_run_resumes_and_matches_the_uninterrupted_one(tmp_path):
-    whole, share = launch(tmp_path / "whole", 0, 12)
-    before, after = (launch(tmp_path / "stopped", *span)[0] for span in ((0, 5), (5, 12)))
-    assert before + after == whole
+def test_a_resumed_run_matches_the_uninterrupted_one(tmp_path):
+    whole, share = launch(tmp_path, 0)
+    resumed, _ = launch(tmp_path, SAVED)
+    assert resumed == whole[SAVED:] != []
     assert whole[-1] < 0.8 * whole[0]
     assert share < 0.51

@@ -1,7 +1,7 @@
 """One of two processes that train the small transformer with sharded state.
 
-Arguments: process, port, folder, first step, last step. It resumes from the checkpoint of the first
-step, unless that is 0, and saves one at the last.
+Arguments: process, port, folder, first step. From step 0 it saves a checkpoint at `SAVED` and goes
+on; from `SAVED` it resumes.
 """
 
 import functools
@@ -18,8 +18,11 @@ from jax.sharding import PartitionSpec as P
 import gradtx
 from benchmarks import tasks
 
+SAVED, LAST = 5, 12
 
-def main(process, port, folder, first, last):
+
+def main(process, port, folder, first):
+    jax.config.update("jax_disable_most_optimizations", True)
     # JAX has no setting for this, and would use the address of the host's name.
     gloo = jaxlib._jax.make_gloo_tcp_collectives
     jaxlib._jax.make_gloo_tcp_collectives = functools.partial(gloo, hostname="127.0.0.1")
@@ -45,14 +48,16 @@ def main(process, port, folder, first, last):
     with ocp.StandardCheckpointer() as checkpointer:
         if first:
             carry = checkpointer.restore(folder / str(first), carry)
-        for k in range(first, last):
+        for k in range(first, LAST):
             carry, loss = step(carry, jax.device_put(task.draw(np.random.default_rng(k)), split))
             print("loss", k, float(loss).hex())
-        checkpointer.save(folder / str(last), carry)
+            if k + 1 == SAVED:
+                checkpointer.save(folder / str(SAVED), carry)
+                checkpointer.wait_until_finished()
     state = jax.tree.leaves(carry[1])
     print("share", sum(x.addressable_data(0).nbytes for x in state) / sum(x.nbytes for x in state))
 
 
 if __name__ == "__main__":
-    process, port, folder, first, last = sys.argv[1:]
-    main(int(process), port, Path(folder), int(first), int(last))
+    process, port, folder, first = sys.argv[1:]
+    main(int(process), port, Path(folder), int(first))
