@@ -218,7 +218,8 @@ class _Joined:
 
     @property
     def levels(self) -> list[Any]:
-        return [level for part in self.schedules for level in getattr(part, "levels", ())]
+        """A part that declares none stands for itself."""
+        return [level for part in self.schedules for level in getattr(part, "levels", [part])]
 
     def __call__(self, step: Any) -> Array:
         value = _as_float(self.schedules[0](step))

@@ -2,7 +2,9 @@ import jax
 import pytest
 from hypothesis import settings
 
-jax.config.update("jax_num_cpu_devices", 4)
+from gradtx import _cpu
+
+jax.config.update("jax_num_cpu_devices", 16)
 settings.register_profile("quick", max_examples=20, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 
@@ -16,8 +18,20 @@ def x64():
 # Compiling is most of the suite's time. These modules check the arithmetic itself, so they keep
 # LLVM's optimisations; XLA's own passes run everywhere.
 OPTIMISED = {"test_compute", "test_precision", "test_rules", "test_storage"}
+# These see all devices, and so plain JAX. The rest run as on a machine with one CPU device.
+PLAIN = {"test_sharding", "test_checkpoints"}
+IS_ONE_CPU = _cpu.is_one_cpu
 
 
 @pytest.fixture(autouse=True, scope="module")
-def compile_quickly(request):
-    jax.config.update("jax_disable_most_optimizations", request.path.stem not in OPTIMISED)
+def machine(request):
+    name = request.path.stem
+    jax.config.update("jax_disable_most_optimizations", name not in OPTIMISED)
+    gate = IS_ONE_CPU if name in PLAIN else always
+    if gate is not _cpu.is_one_cpu:
+        _cpu.is_one_cpu = gate
+        jax.clear_caches()
+
+
+def always():
+    return True

@@ -99,3 +99,17 @@ def test_a_whole_recipe_trains_in_every_framework(train):
     assert losses[-1] < 0.3 * losses[0]
     assert gradtx.metrics(state)["step"] == 50
     chex.assert_trees_all_equal_shapes_and_dtypes(gradtx.eval_params(state, params), params)
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_each_step_is_the_mean_of_what_went_in_whatever_the_schedule(first):
+    updates = run(accumulate(sgd(1), gradtx.linear_schedule(first, 4, 10)), 0.0, jnp.ones(30))[2]
+    assert 10 < np.count_nonzero(updates) < 20
+    np.testing.assert_allclose(updates[updates != 0], -1, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("steps", "expected"), [(2, [-2, 0]), (4, [0, -3])])
+def test_the_window_may_change_in_its_middle(steps, expected):
+    _, state, _ = run(accumulate(sgd(1), 8), 0.0, jnp.array([1.0, 2.0]))
+    updates = run(accumulate(sgd(1), steps), 0.0, jnp.array([3.0, 6.0]), state)[2]
+    np.testing.assert_allclose(updates, expected, rtol=1e-6)

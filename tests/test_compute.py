@@ -8,7 +8,8 @@ import optax
 import pytest
 
 import gradtx
-from gradtx._compute.norms import leaf_sums, mean_square
+from gradtx._compute.norms import mean_square
+from gradtx._cpu import sums as leaf_sums
 from tests.helpers import first_update, random_tree, run
 
 SHAPES = [(), (5,), (4099,), (3, 2003), (67, 131), (160, 128), (131, 3, 17)]

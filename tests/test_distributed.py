@@ -23,7 +23,7 @@ def launch(folder, first):
             *map(str, (process, port, folder, first)),
         ]
         return subprocess.run(
-            command, cwd=Path(__file__).parent.parent, capture_output=True, text=True, timeout=240
+            command, cwd=Path(__file__).parent.parent, capture_output=True, text=True, timeout=80
         )
 
     results = list(ThreadPoolExecutor(2).map(start, range(2)))

@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import gradtx
-from gradtx import adam, adamw, add_decayed_weights, chain, scale, sgd
+from gradtx import adam, adamw, add_decayed_weights, chain, declare, scale, sgd
 from tests.helpers import first_update
 from tests.registry import each_optimizer
 
@@ -51,8 +51,11 @@ def test_bad_learning_rate(entry, rate):
         (lambda: adam(gradtx.linear_schedule(0.1, -0.1, 5)), "^adam: each value of the schedule"),
         (lambda: gradtx.metrics(PARAMS), "^metrics: found no gradtx state"),
         (lambda: gradtx.eval_params(sgd(1).init(PARAMS), PARAMS), "^eval_params: .*average_params"),
-        (lambda: chain(adam(0.1), optax.scale_by_learning_rate(0.1)).init(PARAMS), "two learning"),
-        (lambda: chain(sgd(0.1), optax.add_decayed_weights(0.1)), "grow"),
+        (lambda: chain(adam(0.1), declare(optax.sgd(0.1), "step")), "two learning"),
+        (lambda: chain(sgd(0.1), declare(optax.add_decayed_weights(0.1), "before_step")), "grow"),
+        (lambda: declare(optax.sgd(1), "optimizer"), "^declare: kind must be one of"),
+        (lambda: declare(adam(1), "gradient"), "declared already"),
+        (lambda: declare(chain(optax.clip(1), optax.sgd(1)), "step"), "Declare each"),
         (lambda: gradtx.clip(-1), "^clip: max_delta"),
         (lambda: chain(gradtx.scale_by_rms, sgd(1)), r"^chain: .*Call it: scale_by_rms\(...\)"),
         (lambda: chain([sgd(1)]), r"Unpack it with \*"),
@@ -61,7 +64,7 @@ def test_bad_learning_rate(entry, rate):
         (lambda: chain(scale(-0.1), scale(-0.1)), "^chain: two learning-rate stages"),
         (lambda: chain(adam(0.1), add_decayed_weights(0.1)), "grow. Move it before"),
         (lambda: chain(scale(-0.1), add_decayed_weights(0.1, "*/kernel")), "grow"),
-        (lambda: chain(optax.adam(0.1), add_decayed_weights(0.1)).init(PARAMS), "grow"),
+        (lambda: chain(declare(optax.adam(0.1), "step"), add_decayed_weights(0.1)), "grow"),
         (lambda: chain(gradtx.ewa(), scale(-1), add_decayed_weights(0.1)).init(PARAMS), "grow"),
         (
             lambda: adamw(0.1, mask="*/weight").init(PARAMS),
@@ -144,7 +147,7 @@ def test_missing_params():
 
 def test_params_narrowed_after_init():
     narrow = with_bias(jnp.ones(2, jnp.bfloat16))
-    with pytest.raises(ValueError, match=r"'encoder/bias' is bfloat16, .* Call init after"):
+    with pytest.raises(ValueError, match=r"'encoder/bias' is bfloat16, .* no exact value"):
         sgd(0.1).update(PARAMS, sgd(0.1).init(PARAMS), narrow)
 
 

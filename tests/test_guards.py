@@ -15,7 +15,9 @@ from tests.helpers import random_tree, run, step
 
 @pytest.mark.parametrize("bad", [jnp.nan, jnp.inf, -jnp.inf])
 @pytest.mark.parametrize("guard", [skip_nonfinite, skip_spikes])
-@pytest.mark.parametrize("inner", [gradtx.adamw(0.01), optax.adamw(0.01)], ids=["ours", "optax"])
+@pytest.mark.parametrize(
+    "inner", [gradtx.adamw(0.01), gradtx.declare(optax.adamw(0.01), "step")], ids=["ours", "optax"]
+)
 def test_a_bad_step_leaves_weights_and_inner_state_as_they_were(guard, inner, bad):
     tx, grads = guard(inner), random_tree(1)
     params, state, _ = run(tx, random_tree(0, jnp.bfloat16), random_tree(1, steps=3))
@@ -91,3 +93,29 @@ def test_float16_training_with_dynamic_scale():
     )
     assert metrics(state)["skipped_steps"] == (~finite).sum() > 0
     assert losses[-1] < 0.2 * losses[0]
+
+
+@pytest.mark.parametrize(("period", "size"), [(50, 4), (10, 10), (200, 4)])
+def test_what_recurs_is_learned_and_a_true_spike_is_still_skipped(period, size):
+    norms = np.where(np.arange(20_000) % period == period - 1, size, 1.0)
+    norms[15_001] = 30 * size
+    skipped = np.flatnonzero(~taken(norms))
+    assert skipped[skipped > 6 * period].tolist() == [15_001]
+
+
+def test_what_stops_recurring_is_forgotten():
+    norms = np.where((np.arange(5000) % 50 == 49) & (np.arange(5000) < 1000), 4, 1.0)
+    assert not taken([*norms, 4])[-1]
+
+
+@pytest.mark.parametrize("mask", [None, "a"])
+def test_no_later_stage_sees_what_a_guard_skips(mask):
+    rest = gradtx.scale_by_rms(), gradtx.add_decayed_weights(0.1), gradtx.scale(-0.1)
+    momentum = gradtx.scale_by_momentum()
+    params, series = (random_tree(0, steps=n, shapes={"a": (2,), "b": ()}) for n in (None, 4))
+    spoiled = jax.tree.map(lambda x: jnp.insert(x, 2, 1.0, axis=0), series)
+    spoiled["a"] = spoiled["a"].at[2, 0].set(jnp.nan)
+    found = run(gradtx.chain(gradtx.masked(skip_nonfinite(momentum), mask), *rest), params, spoiled)
+    expected = run(gradtx.chain(momentum, *rest), params, series)[0]
+    np.testing.assert_allclose(found[0]["a"], expected["a"], rtol=1e-5)
+    assert (found[2]["b"][2] == 0) == (mask is None)

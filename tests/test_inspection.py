@@ -104,3 +104,42 @@ def test_sizes_are_not_injected():
         "decay_rate",
         "learning_rate",
     ]
+
+
+def test_each_of_several_injections_can_be_set_and_so_can_all():
+    rules = {label: gradtx.inject_hyperparams(gradtx.sgd)(1.0) for label in "xy"}
+    tx, ones = gradtx.partition(rules, {"a": "x", "b": "y"}), {"a": 1.0, "b": 1.0}
+    state = tx.init(ones)
+    state.hyperparams["learning_rate"] = 0
+    assert tx.update(ones, state)[0] == {"a": 0, "b": 0}
+    state.hyperparams["learning_rate/y"] = 0.5
+    assert tx.update(ones, state)[0] == {"a": 0, "b": -0.5}
+    assert dict(state.hyperparams) == {"learning_rate/x": 0, "learning_rate/y": 0.5}
+    with pytest.raises(ValueError, match=r"Read one of \['learning_rate/x'"):
+        state.hyperparams["learning_rate"] *= 2
+
+
+HALF = gradtx.sgd(0.5)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        gradtx.chain(HALF, gradtx.scale(0.25)),
+        gradtx.chain(gradtx.skip_nonfinite(HALF), gradtx.scale(lambda count: count / 12)),
+        gradtx.chain(gradtx.accumulate(HALF, 2), gradtx.scale(0.5), gradtx.scale(0.5)),
+    ],
+)
+def test_the_reported_rate_is_the_one_that_the_weights_feel(tx):
+    _, state, updates = run(tx, 0.0, jnp.ones(4))
+    assert gradtx.metrics(state)["learning_rate"] == -updates[-1] == 0.125
+
+
+@pytest.mark.parametrize(
+    "later", [optax.contrib.reduce_on_plateau(), gradtx.inject_hyperparams(gradtx.scale)(0.1)]
+)
+def test_a_rate_that_a_later_stage_may_change_has_another_name(later):
+    tx = gradtx.chain(HALF, later)
+    with jax.numpy_dtype_promotion("standard"):
+        _, state = tx.update(1.0, tx.init(1.0), value=1.0)
+    assert gradtx.metrics(state) == {"step": 1, "base_learning_rate": 0.5}

@@ -23,7 +23,12 @@ def row_zeros(param):
 def make(decay=0.5, gain=2.0):
     state = {"mu": gradtx.Moment(), "rows": row_zeros}
     return gradtx.lift(
-        row_momentum, state=state, momentum="mu", decay=gradtx.Decay(decay), gain=gain
+        row_momentum,
+        kind="gradient",
+        state=state,
+        momentum="mu",
+        decay=gradtx.Decay(decay),
+        gain=gain,
     )
 
 

@@ -85,3 +85,53 @@ def test_optax_tree_tools_understand_the_state():
         tx, lambda _, name: name, state, names, transform_non_params=lambda _: None
     )
     assert jax.tree.leaves(mapped) == jax.tree.leaves(names) * 2
+
+
+@pytest.mark.parametrize(
+    "search", [None, optax.scale_by_backtracking_linesearch(20, store_grad=True)]
+)
+@pytest.mark.parametrize("reuses", [False, True])
+def test_lbfgs_trains_the_leaves_that_are_not_frozen(search, reuses):
+    def loss(p):
+        return jnp.sum((p["a"] - 3 * p["b"]) ** 2)
+
+    tx = gradtx.freeze(optax.lbfgs(**{"linesearch": search} if search else {}), "b")
+
+    @jax.jit
+    def advance(params, state):
+        stored = optax.value_and_grad_from_state(loss)
+        value, grad = stored(params, state=state) if reuses else jax.value_and_grad(loss)(params)
+        updates, state = tx.update(grad, state, params, value=value, grad=grad, value_fn=loss)
+        return optax.apply_updates(params, updates), state
+
+    params = {"a": jnp.ones(2), "b": jnp.ones(2)}
+    carry = params, tx.init(params)
+    for _ in range(4):
+        carry = advance(*carry)
+    chex.assert_trees_all_close(carry[0], params | {"a": jnp.full(2, 3.0)}, atol=1e-4)
+
+
+def test_an_optax_stage_lets_a_leaf_be_frozen_on_resume():
+    tx, params = gradtx.chain(optax.adam(0.1)), {"a": jnp.ones(2), "b": jnp.ones(2)}
+    updates, _ = gradtx.freeze(tx, "b").update(params, tx.init(params), params)
+    chex.assert_trees_all_close(updates, {"a": jnp.full(2, -0.1), "b": jnp.zeros(2)}, atol=1e-5)
+
+
+def test_private_aggregation_takes_per_example_gradients():
+    private = optax.contrib.differentially_private_aggregate(1.0, 0.5, 0)
+    params, series = random_tree(0), random_tree(1, steps=8)
+    ours, theirs = (
+        first_update(x.chain(private, x.sgd(0.1)), params, series) for x in (gradtx, optax)
+    )
+    chex.assert_trees_all_close(ours, theirs)
+    for wrong in (gradtx.chain(optax.sgd(1)), gradtx.accumulate(gradtx.chain(private), 2)):
+        with pytest.raises(ValueError, match="make the stage that aggregates them the first"):
+            first_update(wrong, params, series)
+
+
+def test_lookahead_is_refused_with_its_remedy():
+    params = optax.LookaheadParams.init_synced({"w": jnp.ones(2)})
+    with pytest.raises(ValueError, match="Put it outermost"):
+        first_update(gradtx.chain(optax.lookahead(gradtx.sgd(1), 1, 0.5)), params, params.fast)
+    outermost = optax.lookahead(gradtx.chain(gradtx.clip(1), gradtx.sgd(1)), 1, 0.5)
+    np.testing.assert_array_equal(first_update(outermost, params, params.fast).slow["w"], -0.5)

@@ -31,8 +31,8 @@ def test_adam_on_bfloat16_keeps_its_step_size():
         gradtx.adam(1e-3),
         gradtx.scale(-1e-3),
         gradtx.chain(gradtx.sgd(2e-3), gradtx.scale(0.5)),
-        gradtx.chain(gradtx.clip(1), gradtx.scale(lambda _: -1e-3)),
-        gradtx.chain(optax.adam(1e-3)),
+        gradtx.chain(gradtx.clip(1), gradtx.scale(gradtx.constant_schedule(-1e-3))),
+        gradtx.declare(optax.adam(1e-3), "step"),
         optax.chain(gradtx.clip_by_global_norm(2), gradtx.sgd(1e-3)),
     ],
 )
@@ -78,9 +78,9 @@ def test_infinite_narrow_weights_stay_infinite():
     "stage",
     [
         gradtx.clip_by_global_norm(1),
-        gradtx.scale(-1),
+        gradtx.declare(gradtx.scale(-1), "gradient"),
         gradtx.chain(gradtx.clip(1), gradtx.scale(gradtx.constant_schedule(1))),
-        gradtx.chain(gradtx.clip(1), optax.clip(1)),
+        gradtx.chain(gradtx.clip(1), gradtx.declare(optax.clip(1), "gradient")),
         gradtx.chain(gradtx.scale(1), gradtx.ewa()),
     ],
 )
@@ -161,8 +161,7 @@ def test_decay_near_one_keeps_its_digits():
 def test_each_leaf_keeps_its_own_dtype(x64):
     params = {name: jnp.ones(3, name) for name in ("float16", "float32", "float64", "complex64")}
     tx = gradtx.chain(gradtx.clip_by_global_norm(np.float64(1)), gradtx.adamw(jnp.float64(0.1)))
-    with jax.numpy_dtype_promotion("standard"):
-        updates, state = tx.update(params, tx.init(params), params)
+    updates, state = tx.update(params, tx.init(params), params)
     chex.assert_trees_all_equal_dtypes(updates, params)
     chex.assert_trees_all_equal_dtypes(state, tx.init(params))
     nu = {name: str(x.dtype) for name, x in optax.tree.get(state, "nu").items()}
@@ -178,3 +177,56 @@ def test_narrow_gradients_for_float32_weights_lose_nothing_without_params():
     tx = gradtx.sgd(1e-9)
     update, _ = tx.update(jnp.ones(2, jnp.float16), tx.init(jnp.ones(2)))
     np.testing.assert_allclose(update, -1e-9, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        gradtx.adam(1, b2=0.9),
+        gradtx.adam(1, b2=0.9, storage="int8"),
+        gradtx.adabelief(1, b2=0.9, eps=1),
+        gradtx.rmsprop(1, 0.9),
+        gradtx.adafactor(1, decay_rate=0.1, multiply_by_parameter_scale=False),
+    ],
+)
+def test_an_entry_recovers_from_a_gradient_whose_square_overflows(tx):
+    series = jnp.ones((1500, 128, 128)).at[0, 0, 0].set(1e20)
+    updates = run(tx, series[1], series)[2]
+    np.testing.assert_allclose(updates[-1], -1, rtol=0.3)
+    assert abs(updates).max() < 200
+
+
+@pytest.mark.parametrize("tx", [gradtx.adam(1), gradtx.rmsprop(1), gradtx.adafactor(1, 2)])
+def test_an_infinite_gradient_does_not_pass_for_a_large_one(tx):
+    assert jnp.isnan(first_update(tx, jnp.ones((2, 2)), jnp.eye(2).at[0, 0].set(jnp.inf))[0, 0])
+
+
+@pytest.mark.parametrize("b2", [0.9, 0.999, 0.9999, 0.999999])
+def test_radam_counts_its_degrees_of_freedom_without_cancelling(b2):
+    t, beta = np.arange(1, 41, dtype=np.longdouble), np.longdouble(b2)
+    limit = 2 / (1 - beta) - 1
+    freedom = limit - 2 * t / np.expm1(-t * np.log1p(beta - 1))
+    damping = (freedom - 4) * (freedom - 2) * limit / ((limit - 4) * (limit - 2) * freedom)
+    expected = np.where(freedom >= 5, np.sqrt(abs(damping)), 1).astype(float)
+    np.testing.assert_allclose(run(gradtx.radam(1, b2=b2), 0.0, jnp.ones(40))[2], -expected, 1e-4)
+
+
+def test_float16_weights_stop_at_their_largest_value():
+    weights = run(gradtx.sgd(1), jnp.float16([6e4, -6e4]), jnp.full((4, 2), -1e5))[0]
+    np.testing.assert_array_equal(weights, 65504)
+
+
+def test_float8_weights_are_refused_unless_frozen():
+    params = {"base": jnp.full(2, 256, jnp.float8_e4m3fn), "lora": jnp.ones(2)}
+    with pytest.raises(ValueError, match="'base', which is float8_e4m3fn, is too coarse"):
+        gradtx.sgd(1).init(params)
+    updates = first_update(gradtx.freeze(gradtx.sgd(1), "base"), params, params)
+    np.testing.assert_array_equal(np.float32(gradtx.apply_updates(params, updates)["base"]), 256)
+
+
+@pytest.mark.parametrize(
+    "tx", [gradtx.cautious(), gradtx.adafactor(), gradtx.lamb(1, storage="int8")]
+)
+def test_a_leaf_may_have_more_entries_than_int32_counts(tx):
+    leaf = jax.ShapeDtypeStruct((2**16, 2**16), jnp.float32)
+    assert jax.eval_shape(lambda x: first_update(tx, x, x), leaf).shape == leaf.shape

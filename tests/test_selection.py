@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import gradtx
-from gradtx import adam, chain, freeze, masked, partition, sgd
+from gradtx import adam, chain, declare, freeze, masked, partition, sgd
 from tests.frameworks import each_framework
 from tests.helpers import first_update, random_tree, run, state_size
 
@@ -47,17 +47,17 @@ def test_each_way_to_choose_leaves(mask):
 @pytest.mark.parametrize(
     ("tx", "expected"),
     [
-        (masked(optax.sgd(1), "head"), [0, 0, -1]),
+        (masked(declare(optax.sgd(1), "step"), "head"), [0, 0, -1]),
         (masked(sgd(1), False), [0, 0, 0]),
         (masked(gradtx.scale(2), "head"), [1, 1, 2]),
-        (masked(gradtx.scale(-1), "head"), [1, 1, -1]),
-        (masked(optax.clip(0.5), "head"), [1, 1, 0.5]),
+        (masked(declare(gradtx.scale(-1), "gradient"), "head"), [1, 1, -1]),
+        (masked(declare(optax.clip(0.5), "gradient"), "head"), [1, 1, 0.5]),
         (chain(masked(gradtx.scale(2), "head"), sgd(1)), [-1, -1, -2]),
         (chain(masked(sgd(2), "head"), masked(sgd(3), "body/bias")), [-3, 0, -2]),
-        (chain(masked(sgd(2), "head"), optax.zero_nans()), [0, 0, -2]),
+        (chain(masked(sgd(2), "head"), declare(optax.zero_nans(), "gradient")), [0, 0, -2]),
         (
-            chain(masked(sgd(2), "head"), optax.scale_by_schedule(lambda step: 1.0 * step)),
-            [0, 0, 0],
+            chain(masked(sgd(2), "head"), gradtx.scale(gradtx.linear_schedule(0.25, 0, 5))),
+            [0, 0, -0.5],
         ),
         (chain(optax.apply_every(1), masked(sgd(2), "head")), [0, 0, -2]),
         (
@@ -66,9 +66,13 @@ def test_each_way_to_choose_leaves(mask):
             ),
             [0, 0, -2],
         ),
-        (chain(gradtx.clip(1), masked(sgd(2), "head"), gradtx.scale(lambda _: 0.5)), [0, 0, -1]),
+        (chain(masked(optax.sgd(2), "head"), masked(optax.sgd(3), "body")), [-3, -3, -2]),
+        (chain(masked(sgd(2), "head"), masked(optax.sgd(3), "body")), [-3, -3, -2]),
+        (chain(masked(optax.clip(0.5), "head"), sgd(1)), [-1, -1, -0.5]),
+        (chain(gradtx.clip(1), gradtx.scale(-1), masked(sgd(2), "head")), [0, 0, 2]),
+        (masked(chain(gradtx.clip(1), gradtx.scale(-1)), "head"), [0, 0, -1]),
         (masked(optax.set_to_zero(), "head"), [1, 1, 0]),
-        (masked(optax.MultiSteps(optax.sgd(1), 2), "head"), [0, 0, 0]),
+        (masked(declare(optax.MultiSteps(optax.sgd(1), 1), "step"), "head"), [0, 0, -1]),
         (chain(masked(optax.set_to_zero(), "head"), optax.sgd(1)), [-1, -1, 0]),
         (masked(masked(sgd(1), "*/kernel"), "body"), [0, -1, 0]),
         (masked(gradtx.accumulate(sgd(1), 1), "head"), [0, 0, -1]),

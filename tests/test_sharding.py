@@ -1,4 +1,4 @@
-"""Four CPU devices."""
+"""Meshes of CPU devices."""
 
 import contextlib
 import functools
@@ -169,9 +169,14 @@ def test_zero_1_shards_the_state_of_replicated_params(kind, make):
     chex.assert_trees_all_close(params, jitted(tx)(start, tx.init(start), grads)[0], atol=5e-3)
 
 
+def assert_moments_are_split(state):
+    moments = [x for x in jax.tree.leaves(state) if x.shape == (128, 128)]
+    assert device_bytes(moments) == nbytes(moments) / 4 > 0
+
+
 WITH_METADATA = {
     "int8": gradtx.adamw(0.01, storage="int8"),
-    "adafactor": gradtx.adafactor(0.01),
+    "adafactor": gradtx.adafactor(0.01, momentum=0.9),
     "normuon": gradtx.muon(0.01, normuon=True, storage="bfloat16"),
     "shampoo": gradtx.shampoo(0.01),
 }
@@ -197,7 +202,7 @@ def test_nnx_sharding_metadata(kind, name):
 
     kernel, state = trained(jax.set_mesh(mesh_of(kind)), {"out_sharding": ("x", "y")})
     np.testing.assert_allclose(kernel, trained(contextlib.nullcontext(), {})[0], atol=1e-3)
-    assert name in ("adafactor", "shampoo") or device_bytes(state) < 0.27 * nbytes(state)
+    assert_moments_are_split(state)
 
 
 @pytest.mark.parametrize("name", WITH_METADATA)
@@ -215,7 +220,7 @@ def test_linen_partitioned(name):
     layout = nn.get_sharding(jax.eval_shape(start), mesh)
     params, state = jax.jit(update, out_shardings=layout)(jax.jit(start, out_shardings=layout)())
     chex.assert_trees_all_close(params, update(start())[0], atol=1e-3)
-    assert name in ("adafactor", "shampoo") or device_bytes(state) < 0.3 * nbytes(state)
+    assert_moments_are_split(state)
 
 
 SPLIT = {"split": P("x"), "whole": P()}
@@ -292,3 +297,105 @@ def test_zero_1_shares_out_the_orthogonalisation(kind):
     assert (
         sharded.compile().cost_analysis()["flops"] < 0.3 * alone.compile().cost_analysis()["flops"]
     )
+
+
+@each_kind
+@pytest.mark.parametrize(("shape", "devices"), [((257, 32), 4), ((128, 128), 16)])
+def test_int8_works_where_the_exponents_cannot_be_split(kind, shape, devices):
+    tx, grads = gradtx.adam(0.1, storage="int8"), random_tree(shapes=shape)
+    sharded = place(grads, mesh_of(kind, (devices, 1)), P(None, "x"))
+    found, expected = (jitted(tx)(x, tx.init(x), x)[0] for x in (sharded, grads))
+    np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        gradtx.adafactor(0.1),
+        gradtx.chain(gradtx.clip_by_global_norm(1), gradtx.cautious(), gradtx.lamb(0.1)),
+        gradtx.prodigy(storage="int8"),
+    ],
+)
+def test_jit_may_partition_arrays_that_show_no_mesh(tx):
+    params = random_tree(shapes={"w": (128, 128), "b": (128,)})
+    split = NamedSharding(mesh_of(AUTO, (4, 1)), P("x"))
+    partitioned = jax.jit(lambda x: first_update(tx, x, x), in_shardings=split)
+    found = partitioned.lower(jax.eval_shape(lambda: params)).compile()(
+        jax.device_put(params, split)
+    )
+    chex.assert_trees_all_close(jax.device_get(found), first_update(tx, params, params), rtol=1e-3)
+
+
+@each_kind
+def test_accumulation_with_zero_1(kind):
+    tx = gradtx.accumulate(gradtx.chain(optax.trace(0.5), gradtx.adamw(0.1)), 2)
+    mesh, start = mesh_of(kind, (4, 1)), random_tree(shapes=(8, 4))
+    params, series = (
+        place(start, mesh, P()),
+        place(random_tree(1, steps=4, shapes=(8, 4)), mesh, P()),
+    )
+    carry = params, tx.init(place(start, mesh, P("x")))
+    advance = jax.jit(jitted(tx), out_shardings=jax.tree.map(lambda x: x.sharding, carry))
+    for grads in series:
+        carry = advance(*carry, grads)
+    np.testing.assert_allclose(carry[0], run(tx, start, jax.device_get(series))[0], atol=1e-6)
+
+
+def test_narrow_state_from_outside_shard_map_is_refused_with_its_cause():
+    tx, params = gradtx.adam(1, storage="int8"), jnp.ones((64, 64))
+    state = tx.init(params)
+    specs = jax.tree.map(lambda x: P("x") if x.ndim else P(), (params, state))
+    mapped = jax.shard_map(tx.update, mesh=mesh_of(AUTO, (4, 1)), in_specs=specs, out_specs=specs)
+    with pytest.raises(ValueError, match="Call init and update both inside shard_map"):
+        mapped(params, state)
+
+
+@pytest.mark.parametrize("make", [gradtx.adamw, gradtx.adafactor, gradtx.muon, gradtx.prodigy])
+def test_params_with_a_reduced_spec(make):
+    tx, start = gradtx.chain(gradtx.clip_by_global_norm(1), make(0.1)), random_tree(shapes=(4, 4))
+    batch = random_tree(1, shapes=(8, 4))
+
+    @jax.jit
+    def advance(params, state, batch):
+        grads = jax.grad(lambda w: jnp.sum((batch @ w) ** 2))(params)
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    with jax.set_mesh(mesh := mesh_of(EXPLICIT, (4, 1))):
+        params = place(start, mesh, P(reduced={"x"}))
+        found, state = advance(params, first := tx.init(params), place(batch, mesh, P("x")))
+        assert jax.tree.map(jax.typeof, (found, state)) == jax.tree.map(jax.typeof, (params, first))
+    np.testing.assert_allclose(found, advance(start, tx.init(start), batch)[0], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "tx", [gradtx.adam(1, storage="int8"), gradtx.adafactor(), gradtx.prodigy()]
+)
+def test_init_on_params_in_host_memory(tx):
+    params = random_tree(0, jnp.bfloat16, shapes=(128, 128))
+    host = NamedSharding(mesh_of(AUTO, (4, 1)), P("x"), memory_kind="pinned_host")
+    found = jax.jit(tx.init)(jax.device_put(params, host))
+    chex.assert_trees_all_equal(jax.device_get(found), jax.device_get(tx.init(params)))
+
+
+def test_linen_finds_a_sharding_for_int8_exponents_that_cannot_be_split():
+    tx, mesh = gradtx.adam(1, storage="int8"), mesh_of(AUTO, (4, 1))
+
+    def start():
+        return tx.init(nn.Partitioned(jnp.ones((257, 32)), (None, "x")))
+
+    state = jax.jit(start, out_shardings=nn.get_sharding(jax.eval_shape(start), mesh))()
+    assert device_bytes(state) < 0.31 * nbytes(state)
+
+
+@pytest.mark.parametrize(
+    "tx", [gradtx.adafactor(momentum=0.9), gradtx.freeze(gradtx.muon(1, storage="int8"), "*/bias")]
+)
+def test_the_shardings_of_the_state_follow_from_those_of_abstract_params(tx):
+    params = place(random_tree(shapes=SHAPES), mesh_of(AUTO))
+    abstract = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), params
+    )
+    layout, state = jax.jit(tx.init).lower(abstract).compile().output_shardings, tx.init(params)
+    assert_same_sharding(jax.device_put(state, layout), state)
+    assert_same_sharding(tx.init(abstract), state)

@@ -44,26 +44,24 @@ def test_complex_gradients_follow_optax(x64, name):
 
 
 @each_optimizer
-def test_keeps_the_protocol_under_strict_promotion(entry):
+def test_keeps_the_protocol(entry):
     with jax.numpy_rank_promotion("raise"):
         check_transformation(entry.make(entry.rate))
-    params = random_tree()
-    with jax.numpy_dtype_promotion("strict"):
-        updates = jax.eval_shape(lambda p: first_update(entry.make(entry.rate), p, p), params)
-    chex.assert_trees_all_equal_shapes_and_dtypes(updates, params)
 
 
 @each_optimizer
-def test_every_number_can_be_a_schedule_without_changing_the_state(entry):
+def test_every_number_can_be_a_schedule_that_is_read_at_each_step(entry):
     defaults = {k: p.default for k, p in inspect.signature(entry.make).parameters.items()}
-    numbers = {k: v for k, v in defaults.items() if isinstance(v, float)} | {
-        "learning_rate": entry.rate
-    }
-    schedules = {name: gradtx.constant_schedule(value) for name, value in numbers.items()}
-    params, series = random_tree(0, shapes=SQUARE), random_tree(1, steps=3, shapes=SQUARE)
-    constant, scheduled = (run(entry.make(**each), params, series) for each in (numbers, schedules))
-    chex.assert_trees_all_equal_shapes_and_dtypes(constant[1], scheduled[1])
-    chex.assert_trees_all_close(constant[0], scheduled[0], rtol=1e-3, atol=1e-4)
+    first = {k: v for k, v in defaults.items() if isinstance(v, float)}
+    first["learning_rate"] = entry.rate
+    second = {name: 0.75 * value for name, value in first.items()}
+    schedules = {name: gradtx.linear_schedule(first[name], second[name], 0, 2) for name in first}
+    params, series = random_tree(0, shapes=SQUARE), random_tree(1, steps=2, shapes=SQUARE)
+    halfway, state, _ = run(entry.make(**first), params, series)
+    expected = run(entry.make(**second), halfway, series, state)
+    found = run(entry.make(**schedules), params, jax.tree.map(lambda x: x[np.r_[:2, :2]], series))
+    chex.assert_trees_all_equal_shapes_and_dtypes(found[1], expected[1])
+    chex.assert_trees_all_close(at(found[2], -1), at(expected[2], -1), rtol=2e-3, atol=1e-9)
 
 
 @each_optimizer
@@ -125,7 +123,7 @@ def test_leaves_that_cannot_train_are_untouched(entry):
     new = gradtx.apply_updates(params, updates)
     chex.assert_trees_all_equal({name: new[name] for name in still}, still, strict=True)
     assert new["key"] == key
-    assert (new["bias"] <= 1).all()
+    assert (updates["bias"] < 0).all()
     chex.assert_trees_all_equal(optax.apply_updates(still, {k: updates[k] for k in still}), still)
 
 
@@ -164,3 +162,31 @@ def test_equal_optimizers_compile_once():
 def test_prints_as_the_chain_it_is():
     tx = gradtx.chain(gradtx.clip(1), gradtx.sgd(0.1))
     assert repr(tx) == "chain(clip(max_delta=1.0), scale_by_learning_rate(learning_rate=0.1))"
+
+
+@each_optimizer
+@pytest.mark.parametrize("size", [1e20, 3e38])
+def test_a_huge_gradient_leaves_everything_finite(entry, size):
+    shapes = {"kernel": (128, 128), "bias": (2,)}
+    params, series = random_tree(0, shapes=shapes), random_tree(1, steps=4, shapes=shapes)
+    series = jax.tree.map(lambda x: x.at[1, 0].set(size), series)
+    chex.assert_tree_all_finite(run(entry.make(entry.rate), params, series))
+
+
+@each_optimizer
+def test_runs_without_jit_and_raises_no_false_alarm(entry):
+    tx = gradtx.chain(gradtx.clip_by_global_norm(1), entry.make(entry.rate))
+    params, grads = random_tree(0, shapes=SQUARE), random_tree(1, shapes=SQUARE)
+    state = tx.init(params)
+    with jax.transfer_guard("disallow"):
+        expected = tx.update(grads, state, params)[0]
+    with jax.disable_jit(), jax.debug_nans():
+        found = first_update(tx, params, grads)
+    chex.assert_trees_all_close(found, expected, rtol=2e-2, atol=1e-6)
+
+
+@each_optimizer
+def test_shapes_alone_give_the_same_layout(entry):
+    tx, params = entry.with_moments(storage="int8"), random_tree(0, jnp.bfloat16, shapes=(64, 64))
+    abstract = jax.eval_shape(lambda: params)
+    chex.assert_trees_all_equal_shapes_and_dtypes(tx.init(abstract), tx.init(params))

@@ -1,9 +1,11 @@
 """Entry-wise arithmetic whose values and derivatives stay finite at zero."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 
@@ -32,3 +34,22 @@ def divide(x: Any, y: Array) -> Array:
 def power(x: Array, exponent: Any) -> Array:
     """`x ** exponent` where `x` is above 0, and 0 elsewhere."""
     return jnp.where(x > 0, jnp.where(x > 0, x, 1) ** exponent, 0)
+
+
+def by_parts(function: Callable[[Array], Array], x: Array) -> Array:
+    """`function` of a real `x`, or of each part of a complex one."""
+    return lax.complex(function(x.real), function(x.imag)) if jnp.iscomplexobj(x) else function(x)
+
+
+def bounded(x: Array) -> Array:
+    """`x`, cut off where its square would overflow."""
+    limit = 2.0 ** (jnp.finfo(x.dtype).maxexp // 2 - 2 - jnp.iscomplexobj(x))
+    top = np.array(limit, jnp.finfo(x.dtype).dtype)
+    return by_parts(lambda part: lax.clamp(-top, part, top), x)
+
+
+@jax.jit(inline=True)
+def tick(count: Array, gate: Any = None) -> Array:
+    """`count` plus one, unless `gate` is false or the count would overflow."""
+    room = count < jnp.iinfo(jnp.int32).max
+    return count + (room if gate is None else room & gate).astype(jnp.int32)

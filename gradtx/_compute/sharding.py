@@ -10,22 +10,13 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from gradtx._inputs.checks import InputError, is_traced
+from gradtx._inputs.leaves import is_box, rebox, unbox
 
 AxisName: TypeAlias = Hashable | tuple[Hashable, ...] | None
 
 
 def mesh_of(x: Any) -> Any:
     return jax.typeof(x).sharding.mesh
-
-
-def on_one_device(x: Array) -> bool:
-    """Whether `x` itself has no mesh. The arrays that it will meet may have one."""
-    return bool(mesh_of(x).empty)
-
-
-def on_cpu() -> bool:
-    """A guess from the default backend, so only speed may depend on it."""
-    return jax.default_backend() == "cpu"
 
 
 def zeros_like(param: Array, dtype: Any) -> Array:
@@ -70,12 +61,33 @@ def spec_for(shape: tuple[int, ...], like: Array) -> PartitionSpec:
     return PartitionSpec(*(None if n % shards(names) else names for n, names in pairs))
 
 
-def always_divides(shape: tuple[int, ...], like: Array) -> bool:
-    """Whether any way to shard `like` on the mesh at hand also suits `shape`."""
-    devices = max(mesh_of(like).size, jax.sharding.get_abstract_mesh().size, 1)
-    return all(
-        n % math.gcd(whole, devices) == 0 for n, whole in zip(shape, like.shape, strict=True)
-    )
+def boxed(box: Any, stored: Any) -> Any:
+    """A stored moment, with its parameter's sharding metadata on each part that it suits."""
+    if not is_box(box):
+        return stored
+    param = unbox(box)
+    known = max(mesh_of(param).size, jax.sharding.get_abstract_mesh().size)
+    possible = range(1, (known or jax.device_count()) + 1)
+    counts = [n for n in possible if known % n == 0]
+
+    def fitted(part: Array) -> Any:
+        pairs = zip(part.shape, param.shape, strict=True)
+        fits = [all(size % n == 0 for n in counts if whole % n == 0) for size, whole in pairs]
+        if all(fits) or known:
+            return rebox(box, part) if all(fits) else part
+        if not hasattr(box, "names"):
+            return part
+        # Linen's box is part of the checkpoint, so it stays, without the axes that do not fit.
+        names = tuple(name if fit else None for name, fit in zip(box.names, fits, strict=False))
+        return rebox(box, part).replace(names=names)
+
+    return jax.tree.map(fitted, stored)
+
+
+def sharded_like(x: Array, like: Array) -> Array:
+    """`x`, split over any explicit axes as `like` is."""
+    same = not mesh_of(like).explicit_axes or spec_of(x) == spec_of(like)
+    return x if same else jax.sharding.reshard(x, jax.typeof(like).sharding)
 
 
 def idle_axes(x: Array) -> tuple[Any, ...]:
@@ -121,11 +133,16 @@ def partitioned(
     return wrapper
 
 
+def varying_axes(x: Array) -> list[Hashable]:
+    """The axes of a surrounding `shard_map` over which `x` differs."""
+    return sorted(jax.typeof(x).manual_axis_type.varying, key=str)
+
+
 def shard_axes(x: Array, axis_name: AxisName) -> tuple[Hashable, ...]:
     """The axes of a surrounding `shard_map` or `pmap` over which a sum of `x` must continue."""
     given = () if axis_name is None else axis_name if isinstance(axis_name, tuple) else (axis_name,)
-    varying = jax.typeof(x).manual_axis_type.varying
-    if missing := sorted(varying.difference(given), key=str):
+    varying = varying_axes(x)
+    if missing := [name for name in varying if name not in given]:
         names = (*given, *missing) if given or missing[1:] else missing[0]
         raise InputError(
             f"a leaf differs between the shards of {missing}, so its norm would be that of one "
@@ -133,15 +150,13 @@ def shard_axes(x: Array, axis_name: AxisName) -> tuple[Hashable, ...]:
             "If each holds the gradient of its own batch, average them first with lax.pmean."
         )
 
-    def is_tracked(name: Hashable) -> bool:
-        return name in jax.typeof(lax.axis_index(name)).manual_axis_type.varying
-
-    return tuple(name for name in given if name in varying or not is_tracked(name))
+    # Without such types, as under pmap, not even the index of an axis varies over it.
+    return tuple(n for n in given if n in varying or n not in varying_axes(lax.axis_index(n)))
 
 
 def require_whole(x: Array) -> None:
     """Refuses one shard of a leaf, for rules that need all of it."""
-    if varying := sorted(jax.typeof(x).manual_axis_type.varying, key=str):
+    if varying := varying_axes(x):
         raise InputError(
             f"a leaf differs between the shards of {varying}, but this rule needs whole leaves. "
             "Call update outside shard_map, where jit partitions it. If each shard holds the "

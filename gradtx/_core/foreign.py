@@ -1,87 +1,110 @@
-"""Any `(init, update)` pair as a stage: Optax's, or a rule that spans leaves."""
+"""Any `(init, update)` pair as a stage. It sees its leaves in at least float32, and `None` for
+the rest."""
 
-import functools
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
-from gradtx._core.flow import Flow
+from gradtx._core.leaf import Signal
 from gradtx._core.plan import Plan
-from gradtx._core.stage import Role, Stage
-from gradtx._inputs.leaves import Leaves, TreeDef, is_inexact, unbox
+from gradtx._core.run import Call, Place
+from gradtx._core.signals import settle
+from gradtx._core.state import gated
+from gradtx._inputs.leaves import Leaves, Tree, rebox, unbox
 from gradtx._precision.rounding import cast, compute_dtype, widen
 
 
-@functools.lru_cache(maxsize=256)
-def _flips(tx: Any, treedef: TreeDef, ranks: tuple[int | None, ...]) -> bool | None:
-    """Whether `tx` reverses the gradient of a miniature of the params; `None` if it cannot be seen.
+def _params(leaves: Leaves, shown: Collection[int]) -> Tree:
+    return leaves.tree({i: widen(leaves.arrays[i]) for i in shown}, boxed=True)
 
-    Nothing else tells a whole optimizer from a stage such as clipping.
+
+def init_foreign(plan: Plan, pair: Any, members: frozenset[int]) -> Any:
+    return _with_whole_gradient(pair.init(_params(plan.leaves, members)), plan, members)
+
+
+def update_foreign(
+    call: Call, place: Place, signals: dict[int, Signal]
+) -> tuple[dict[int, Signal], Any]:
+    leaves, members = call.plan.leaves, place.members & signals.keys()
+    state, extra, shown = place.state, call.extra, members
+    if len(members) < len(leaves.floats):
+        state = _map_searches(
+            lambda x: x._replace(grad=_only(x.grad, leaves, place.members)), state
+        )
+        shown = members | _held(leaves, state)
+        extra = {name: _narrowed(name, x, leaves, shown) for name, x in extra.items()}
+    given = settle(signals, {i: compute_dtype(leaves.arrays[i].dtype) for i in members})
+    given |= {i: jnp.zeros_like(widen(leaves.arrays[i])) for i in shown - members}
+    result, new = optax.with_extra_args_support(place.stage.pair).update(
+        leaves.tree(given, boxed=True),
+        state,
+        _params(leaves, shown) if call.has_params else None,
+        **extra,
+    )
+    results = leaves.split(result, "the result of an (init, update) pair")
+    moved = {
+        i: signals[i]._replace(direction=jnp.asarray(unbox(results[i])), factor=None)
+        for i in members
+    }
+    new = _with_whole_gradient(new, call.plan, shown)
+    return signals | moved, new if place.gate is None else gated(place.gate, new, place.state)
+
+
+def _held(leaves: Leaves, state: Any) -> set[int]:
+    """The leaves that have a place in `state`. Without a gradient, they must be shown zeros."""
+    held: set[int] = set()
+    for column in leaves.mirrors(state):
+        entries = {i: unbox(x) for i, x in enumerate(column) if x is not None}
+        arrays = [x for x in entries.values() if jax.tree.leaves(x)]
+        if arrays and all(hasattr(x, "shape") for x in arrays):
+            held |= entries.keys()
+    return held.intersection(leaves.floats)
+
+
+def _only(tree: Tree, leaves: Leaves, shown: Collection[int]) -> Tree:
+    entries = leaves.split(tree, "a tree like the params")
+    return leaves.tree({i: entries[i] for i in shown})
+
+
+def _narrowed(name: str, value: Any, leaves: Leaves, shown: Collection[int]) -> Any:
+    """An extra argument for the shown leaves alone. Optax's `value_fn` is given the rest again."""
+    if name != "value_fn":
+        return _only(value, leaves, shown) if leaves.fits(value) else value
+
+    def value_fn(params: Tree, **more: Any) -> Any:
+        whole, moved = list(leaves.raw), leaves.split(params, "the params of value_fn")
+        for i in shown:
+            whole[i] = rebox(whole[i], cast(unbox(moved[i]), leaves.arrays[i].dtype))
+        return value(leaves.treedef.unflatten(whole), **more)
+
+    value_fn.__wrapped__ = value  # type: ignore[attr-defined]  # Optax reads its signature.
+    return value_fn
+
+
+def _map_searches(change: Callable[[Any], Any], state: Any) -> Any:
+    def is_search(x: Any) -> bool:
+        return {"value", "grad"} <= {*getattr(x, "_fields", ())}
+
+    return jax.tree.map(lambda x: change(x) if is_search(x) else x, state, is_leaf=is_search)
+
+
+def _with_whole_gradient(state: Any, plan: Plan, shown: Collection[int]) -> Any:
+    """`optax.value_and_grad_from_state` needs a line search to keep a gradient for every leaf.
+
+    Zeros will do for frozen leaves. For others, an infinite value has the gradient computed anew.
     """
+    leaves = plan.leaves
 
-    def miniature(size: float) -> Any:
-        ramps = (None if n is None else np.arange(1, 2**n + 1).reshape((2,) * n) for n in ranks)
-        return treedef.unflatten(x if x is None else jnp.asarray(size * x, "f4") for x in ramps)
+    def fill(search: Any) -> Any:
+        if search.grad is None:
+            return search
+        known = leaves.split(search.grad, "the gradient of a line search")
+        zeros = {i: rebox(leaves.raw[i], jnp.zeros_like(leaves.arrays[i])) for i in leaves.floats}
+        grad = leaves.tree(zeros | {i: known[i] for i in shown})
+        is_stale = not plan.trained.issubset(shown)
+        return search._replace(grad=grad, value=search.value + (jnp.inf if is_stale else 0))
 
-    try:
-        with jax.ensure_compile_time_eval():
-            params, grads = miniature(1.0), miniature(1e3)
-            state = tx.init(params)
-            updates, _ = optax.with_extra_args_support(tx).update(grads, state, params, value=1.0)
-        step, gradient = (
-            np.hstack([np.ravel(x) for x in jax.tree.leaves(t)]) for t in (updates, grads)
-        )
-    except Exception:  # It needs more arguments, or holds traced values.
-        return None
-    if step.any():
-        return bool(step @ gradient < 0)
-    # A warm-up from 0 gives -0.0. Plain zeros may come from a stage that is only waiting.
-    return True if np.signbit(step).all() else None if jax.tree.leaves(state) else False
-
-
-class Foreign(Stage):
-    """Shows `tx` the chosen leaves, in at least float32, and `None` in place of the rest."""
-
-    tx: Any
-
-    def flips(self, leaves: Leaves) -> bool | None:
-        ranks = tuple(
-            x.ndim if x is not None and is_inexact(x.dtype) else None for x in leaves.arrays
-        )
-        return _flips(self.tx, leaves.treedef, ranks)
-
-    def init(self, plan: Plan) -> Any:
-        return self.tx.init(self._params(plan, plan.select(self.selections)))
-
-    def _params(self, plan: Plan, members: list[int]) -> Any:
-        return plan.leaves.tree({i: widen(plan.leaves.arrays[i]) for i in members}, boxed=True)
-
-    def update(self, flow: Flow, state: Any) -> Any:
-        plan, members = flow.plan, flow.select(self)
-        leaves, shown = plan.leaves, plan.select(self.selections)
-        if len(shown) > len(members):
-            # Leaves whose gradient is None get zeros if the state has a place for them.
-            full = jax.eval_shape(lambda: self.init(plan))
-            shown = shown if len(jax.tree.leaves(full)) == len(jax.tree.leaves(state)) else members
-        given = dict(zip(members, flow.directions(members), strict=True))
-        dtypes = {i: compute_dtype(leaves.arrays[i].dtype) for i in shown}
-        directions = {
-            i: cast(given[i], dtype) if i in given else jnp.zeros_like(leaves.arrays[i], dtype)
-            for i, dtype in dtypes.items()
-        }
-        params = self._params(plan, shown) if flow.has_params else None
-        tx = optax.with_extra_args_support(self.tx)
-        result, new = tx.update(leaves.tree(directions, boxed=True), state, params, **flow.extra)
-        results = leaves.split(result, f"the result of {self.name}")
-        flow.replace({i: unbox(results[i]) for i in members})
-        return new if flow.gate is None else flow.commit(new, state)
-
-
-def foreign(tx: Any) -> Stage:
-    module, name = (getattr(tx.update, key, None) or "" for key in ("__module__", "__qualname__"))
-    role = Role.OPTAX if module.startswith("optax.") else Role.NONE
-    is_decay = role is Role.OPTAX and name.startswith("add_decayed_weights.")
-    return Foreign(name="foreign", tx=tx, role=Role.UPHILL if is_decay else role)
+    return _map_searches(fill, state) if len(shown) < len(leaves.floats) else state

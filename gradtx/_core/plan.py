@@ -1,132 +1,112 @@
-"""Which stages each leaf passes through, and whether that route makes sense."""
+"""Which stages each leaf takes."""
 
-import functools
-from collections.abc import Sequence
+import collections
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import jax.numpy as jnp
-
-from gradtx._core.stage import ChainState, Role, Stage, key_of, walk
+from gradtx._core import kinds
+from gradtx._core.stage import Stage, walk
 from gradtx._inputs.checks import InputError
 from gradtx._inputs.leaves import Leaves
 from gradtx._inputs.masks import Selection
-
-
-def check_order(route: Sequence[Stage], leaves: Leaves | None = None, where: str = "") -> None:
-    """Refuses a route that would climb the loss. Without `leaves`, more stages may follow."""
-    rate = None
-    for position, stage in enumerate(route):
-        hidden = rate and leaves and stage.role is Role.OPTAX and stage.flips(leaves)
-        if rate and (hidden or stage.role in (Role.RATE, Role.NEGATE)):
-            raise InputError(
-                f"two learning-rate stages, {rate!r} and {stage!r}, each flip the sign{where}, so "
-                "the loss would rise. Keep one, and rescale with a positive scale(...)."
-            )
-        if stage.role is Role.UPHILL:
-            flip = rate or (leaves and _last_flip(route[:position], route[position + 1 :], leaves))
-            if flip:
-                raise InputError(
-                    f"{stage.name} comes after the learning rate, {flip!r}{where}, so it would "
-                    "push uphill, and the loss or the weights would grow. "
-                    "Move it before the learning rate."
-                )
-        if stage.role is Role.RATE:
-            rate = stage
-
-
-def _has_rate(stages: Sequence[Stage]) -> bool:
-    return any(stage.role is Role.RATE for stage in stages)
-
-
-def _may_flip(stages: Sequence[Stage], leaves: Leaves) -> bool:
-    return _has_rate(stages) or any(stage.flips(leaves) is not False for stage in stages)
-
-
-def _surely_flips(stages: Sequence[Stage], leaves: Leaves) -> bool:
-    return _has_rate(stages) or any(stage.flips(leaves) for stage in stages)
-
-
-def _last_flip(before: Sequence[Stage], after: Sequence[Stage], leaves: Leaves) -> Stage | None:
-    if _may_flip(after, leaves):
-        return None
-    return next(
-        (s for k, s in enumerate(before) if (k and s.role is Role.NEGATE) or s.flips(leaves)), None
-    )
-
-
-def _is_step(route: Sequence[Stage], leaves: Leaves) -> bool:
-    """Whether `route` gives something to add to the weights, rather than an edited gradient."""
-    edits_first = bool(route) and route[0].role in (Role.NEGATE, Role.SCALE)
-    return _may_flip(route[edits_first:], leaves)
+from gradtx._precision.rounding import is_narrow
+from gradtx._routing.axes import MatrixAxes
+from gradtx._routing.layers import UNSETTLED
+from gradtx._routing.routing import unsettled
 
 
 class Plan:
-    """A chain laid over one tree of parameters."""
+    """A chain laid over one tree of parameters. Leaves are known by their index in `leaves`."""
 
-    def __init__(self, stages: Sequence[Stage], leaves: Leaves, floats: Sequence[int]) -> None:
+    def __init__(self, stages: Sequence[Stage], leaves: Leaves) -> None:
         self.leaves = leaves
-        self._stages = list(walk(stages))
-        self._values: dict[Any, tuple[Any, ...]] = {}
-        self.routes = self._group(floats)
-        """Each list of stages that some leaves take, with those leaves."""
-        for route, members in self.routes:
-            where = f" for {leaves.paths[members[0]]!r}" if len(self.routes) > 1 else ""
-            check_order(route, leaves, where)
-        self.routes = [
-            (route, members) for route, members in self.routes if not self._left_out(route)
-        ]
-        self.trained = sorted(i for _, members in self.routes for i in members)
+        self._floats = frozenset(leaves.floats)
+        self._by_value: dict[Any, dict[Any, set[int]]] = {}
+        self.groups = self._group(list(walk(stages)))
+        """Each list of stages that some trained leaves take, with those leaves."""
+        self.trained = frozenset(i for _, members in self.groups for i in members)
         """The leaves that the chain acts on at all."""
+        answers = [kinds.ends_in_step(own) for own, _ in self.groups]
+        self.ends_in_step = any(answers) or (None if None in answers else False)
+        """Whether the result is added to the weights. `None` if that is not declared."""
+        self.squared = self.meeting(lambda stage: stage.definition.squares)
+        """The leaves whose gradient some stage squares."""
 
-    def _left_out(self, route: list[Stage]) -> bool:
-        """Whether `route` misses a masked optimizer and finds no other, and so must stay put."""
-        if _has_rate(route):
-            return False
-        missed = [s for s in self._stages if not any(s is taken for taken in route)]
-        missed = [s for s in missed if s.role not in (Role.NEGATE, Role.SCALE)]
-        if not _may_flip(missed, self.leaves):
-            return False
-        own = [stage for stage in route if stage.selections]
-        finds = _surely_flips if _surely_flips(missed, self.leaves) else _may_flip
-        return not (finds(route, self.leaves) or _may_flip(own, self.leaves))
+    def meeting(self, test: Any) -> set[int]:
+        """The trained leaves that take a stage which passes `test`."""
+        return {i for own, members in self.groups if any(map(test, own)) for i in members}
 
-    def _group(self, floats: Sequence[int]) -> list[tuple[list[Stage], list[int]]]:
-        selections = list({s: None for stage in self._stages for s in stage.selections})
-        groups: dict[tuple[Any, ...], list[int]] = {(): list(floats)} if floats else {}
-        if selections:
-            groups = {}
-            rows = list(zip(*(self.values(s.labels) for s in selections), strict=True))
-            for i in floats:
-                groups.setdefault(rows[i], []).append(i)
-        routes = []
-        for row, members in groups.items():
-            inside = {s for s, value in zip(selections, row, strict=True) if value == s.value}
-            route = [stage for stage in self._stages if inside.issuperset(stage.selections)]
-            if all(stage.role is not Role.FREEZE for stage in route):
-                routes.append((route, members))
-        return routes
+    def members(self, stage: Stage) -> frozenset[int]:
+        """The trained leaves in all of the selections of `stage`."""
+        return self._select(self.trained, stage.selections)
 
-    def values(self, labels: Any) -> tuple[Any, ...]:
-        """What `labels` gives each leaf."""
-        if labels not in self._values:
-            self._values[labels] = labels.evaluate(self.leaves)
-        return self._values[labels]
+    def axes(self, stage: Stage, members: Iterable[int]) -> dict[int, MatrixAxes | None]:
+        """Those of `members` that `stage` acts on. A matrix rule is told how each lies."""
+        if stage.router is None:
+            return dict.fromkeys(members)
+        found = stage.router.axes(self.leaves)
+        for i in sorted(members):
+            if found[i] == UNSETTLED:
+                raise unsettled(self.leaves.paths[i], self.leaves.arrays[i].shape)
+        return {i: found[i] for i in members if found[i]}
 
-    @functools.cached_property
-    def stepped(self) -> bool:
-        """Whether the chain's result is added to the weights."""
-        return any(_is_step(route, self.leaves) for route, _ in self.routes)
+    def narrow(self) -> list[int]:
+        """The leaves that take steps on weights narrower than float32."""
+        arrays = self.leaves.arrays
+        narrow = [i for i in self.leaves.floats if i in self.trained and is_narrow(arrays[i].dtype)]
+        if not narrow or self.ends_in_step is False:
+            return []
+        worst = min(narrow, key=lambda i: arrays[i].dtype.itemsize)
+        subject = f"{self.leaves.paths[worst]!r}, which is {arrays[worst].dtype},"
+        if self.ends_in_step is None:
+            stages = [stage for own, _ in self.groups for stage in own]
+            raise kinds.undeclared(f"keeping small steps on {subject}", stages)
+        if arrays[worst].dtype.itemsize < 2:
+            raise InputError(
+                f"{subject} is too coarse to take updates in its own dtype. Freeze it, or keep it "
+                "in bfloat16 or wider and cast it in the forward pass."
+            )
+        return narrow
 
-    def select(self, selections: Sequence[Selection]) -> list[int]:
-        """The trained leaves that are in all of `selections`."""
-        chosen = self.trained
-        for selection in selections:
-            values = self.values(selection.labels)
-            chosen = [i for i in chosen if values[i] == selection.value]
-        return chosen
+    def _select(self, leaves: frozenset[int], selections: Sequence[Selection]) -> frozenset[int]:
+        for labels, value, _ in selections:
+            if labels not in self._by_value:
+                self._by_value[labels] = collections.defaultdict(set)
+                for i, found in enumerate(labels.evaluate(self.leaves)):
+                    self._by_value[labels][found].add(i)
+            leaves = leaves & self._by_value[labels][value]
+        return leaves
 
-    def init(self, stages: Sequence[Stage]) -> ChainState:
-        # Stages without state run too, so that they can refuse these params now.
-        states = {key_of(k, stage): (stage, stage.init(self)) for k, stage in enumerate(stages)}
-        kept = {key: state for key, (stage, state) in states.items() if stage.has_state()}
-        return ChainState(jnp.zeros((), jnp.int32), kept)
+    def _group(self, stages: list[Stage]) -> list[tuple[list[Stage], list[int]]]:
+        paths = {tuple(range(len(stages))): self.leaves.floats} if self._floats else {}
+        if any(stage.selections for stage in stages):
+            taken: dict[int, list[int]] = {i: [] for i in self.leaves.floats}
+            for position, stage in enumerate(stages):
+                for i in self._select(self._floats, stage.selections):
+                    taken[i].append(position)
+            paths = collections.defaultdict(list)
+            for i, path in taken.items():
+                paths[tuple(path)].append(i)
+        paths = {p: xs for p, xs in paths.items() if all(stages[k].form != "freeze" for k in p)}
+        stages = kinds.with_derived_kinds(stages, paths)
+        masked = [stage for stage in stages if any(s.is_mask for s in stage.selections)]
+        may_step = kinds.ends_in_step(stages) is not False
+        groups = []
+        for path, members in paths.items():
+            own, name = [stages[k] for k in path], self.leaves.paths[members[0]]
+            kinds.check_order(own, f" for {name!r}" if len(paths) > 1 else "", is_whole=True)
+            zeroed = may_step and kinds.ends_in_zero(own)
+            if not (zeroed or kinds.stays_put(own, self._missed(masked, members[0]), name)):
+                groups.append((own, members))
+        return groups
+
+    def _missed(self, stages: list[Stage], leaf: int) -> list[list[Stage]]:
+        """The stages behind each `masked` that leaves out `leaf`, if no label does so first."""
+        missed, alone = collections.defaultdict(list), frozenset([leaf])
+        for stage in stages:
+            for depth, selection in enumerate(stage.selections):
+                if not self._select(alone, [selection]):
+                    if selection.is_mask:
+                        missed[stage.selections[: depth + 1]].append(stage)
+                    break
+        return list(missed.values())

@@ -4,39 +4,36 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterable
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, get_args
 
 import optax
 
-from gradtx._core.foreign import foreign
-from gradtx._core.pipeline import Pipeline
-from gradtx._core.plan import check_order
-from gradtx._core.stage import ChainState, Stage, show, walk
-from gradtx._inputs.checks import InputError, checked
+from gradtx._core import ends
+from gradtx._core.kinds import UNSURE, check_orders, ends_in_step
+from gradtx._core.pairs import Chain, ChainFunction, chain_of, stages_of
+from gradtx._core.stage import ChainState, Kind, Stage, show, walk
+from gradtx._inputs.checks import InputError, blame, checked
 from gradtx._inputs.leaves import Tree
 
 _P = ParamSpec("_P")
 
 
-# Bound methods would compare by identity, and so compile once for each equal optimizer.
-@dataclasses.dataclass(frozen=True)
-class _Init:
-    pipeline: Pipeline
+class _Init(ChainFunction):
     __name__ = "init"
 
     def __call__(self, params: Tree) -> ChainState:
-        return self.pipeline.init(params)
+        with blame(self.chain.name):
+            return ends.init(self.chain, params)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Update:
-    pipeline: Pipeline
+class _Update(ChainFunction):
     __name__ = "update"
 
     def __call__(
         self, updates: Tree, state: Any, params: Tree = None, **extra: Any
     ) -> tuple[Tree, ChainState]:
-        return self.pipeline.update(updates, state, params, extra)
+        with blame(self.chain.name):
+            return ends.update(self.chain, updates, state, params, extra)
 
 
 class Transformation(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
@@ -52,43 +49,19 @@ class Transformation(optax.GradientTransformationExtraArgs):  # type: ignore[mis
     update: Callable[..., tuple[Tree, ChainState]]
 
     def __repr__(self) -> str:
-        pipeline = pipeline_of(self)
-        return show(pipeline.stages) if pipeline else super().__repr__()
+        ours = chain_of(self)
+        return show(ours.stages) if ours else super().__repr__()
 
 
-def pipeline_of(tx: Any) -> Pipeline | None:
-    """The pipeline behind both functions of `tx`, if there is one."""
-    init, update = getattr(tx, "init", None), getattr(tx, "update", None)
-    ours = isinstance(init, _Init) and isinstance(update, _Update)
-    return init.pipeline if ours and init.pipeline == update.pipeline else None  # type: ignore[union-attr]
-
-
-def stages_of(tx: Any) -> tuple[Stage, ...]:
-    """The stages of any transformation."""
-    if pipeline := pipeline_of(tx):
-        return pipeline.stages
-    if isinstance(tx, tuple) and len(tx) == 2 and all(map(callable, tx)):
-        tx = tx if hasattr(tx, "init") else optax.GradientTransformation(*tx)
-    if callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None)):
-        return (foreign(tx),)
-    if name := getattr(tx, "__name__", None):
-        raise InputError(f"got the function {name}, not a transformation. Call it: {name}(...).")
-    remedy = " Unpack it with *." if isinstance(tx, list | tuple) else ""
-    raise InputError(f"expected an (init, update) pair, but got {tx!r}.{remedy}")
-
-
-def assemble(stages: Iterable[Stage], name: str, series: bool = False) -> Transformation:
+def assemble(stages: Iterable[Stage], name: str, is_series: bool = False) -> Transformation:
     """The transformation that runs `stages`. Its errors speak of `name`."""
-    stages = tuple(stages)
-    everything = list(walk(stages))
-    for selections in {stage.selections for stage in everything}:
-        check_order([stage for stage in everything if {*selections}.issuperset(stage.selections)])
-    pipeline = Pipeline(stages, name, series)
-    return Transformation(_Init(pipeline), _Update(pipeline))
+    whole = Chain(tuple(stages), name, is_series)
+    check_orders(list(walk(whole.stages)))
+    return Transformation(_Init(whole), _Update(whole))
 
 
 def transformation(function: Callable[_P, Any]) -> Callable[_P, Transformation]:
-    """Makes a public factory from one that returns a stage or a list of stages and chains.
+    """Makes a public factory from one that returns a transformation or a list of them.
 
     The factory checks its arguments, and errors from what it builds carry its name.
     """
@@ -96,12 +69,8 @@ def transformation(function: Callable[_P, Any]) -> Callable[_P, Transformation]:
     @functools.wraps(function)
     def build(*args: _P.args, **kwargs: _P.kwargs) -> Transformation:
         parts = function(*args, **kwargs)
-        stages = [
-            stage
-            for part in (parts if isinstance(parts, list) else [parts])
-            for stage in ((part,) if isinstance(part, Stage) else stages_of(part))
-        ]
-        return assemble(stages, function.__name__)
+        parts = parts if isinstance(parts, list) else [parts]
+        return assemble((stage for part in parts for stage in stages_of(part)), function.__name__)
 
     signature = inspect.signature(function).replace(return_annotation=Transformation)
     build.__signature__ = signature  # type: ignore[attr-defined]
@@ -122,3 +91,41 @@ def chain(*transforms: optax.GradientTransformation) -> list[Any]:
         ... )  # Adam without bias correction
     """
     return list(transforms)
+
+
+@transformation
+def declare(tx: optax.GradientTransformation, kind: Kind) -> list[Stage]:
+    """Says what a stage is, where gradtx cannot know: an `(init, update)` pair or a traced `scale`.
+
+    `masked`, narrow weights and the check on the order of stages need this. Its state is unchanged.
+
+    Args:
+        tx: One stage, or a chain with undeclared stages in it.
+        kind: "step" if it holds a learning rate, so that its result is added to the weights;
+            "gradient" if it only edits what it is given, as clipping or momentum does;
+            "before_step" for an edit that would climb after the learning rate, as weight decay.
+
+    Example:
+        >>> import optax
+        >>> tx = gradtx.masked(gradtx.declare(optax.adam(1e-3), "step"), "head")
+    """
+    check_kind(kind)
+    everything = list(walk(stages := stages_of(tx)))
+    chosen = [stage for stage in everything if stage.kind in UNSURE or len(everything) == 1]
+    if kind != "gradient" and len(chosen) > 1:
+        raise InputError(f"{len(chosen)} of the stages in {tx!r} are undeclared. Declare each.")
+
+    def declared(stage: Stage) -> Stage:
+        own = kind if any(stage is other for other in chosen) else stage.kind
+        inner = stage.inner and tuple(map(declared, stage.inner))
+        return dataclasses.replace(stage, kind=own, inner=inner)
+
+    result = list(map(declared, stages))
+    if ends_in_step(walk(result)) != (kind == "step"):
+        raise InputError(f"the stages in {tx!r} are declared already, and do not make a {kind!r}.")
+    return result
+
+
+def check_kind(kind: Any) -> None:
+    if kind not in get_args(Kind):
+        raise InputError(f"kind must be one of {get_args(Kind)}, but is {kind!r}.")

@@ -50,6 +50,16 @@ def is_real_scalar(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
+def value_at(hyperparameter: Any, count: Any) -> Any:
+    """The value of a number or schedule at step `count`."""
+    value = hyperparameter(count) if callable(hyperparameter) else hyperparameter
+    if isinstance(value, int | float):
+        return float(value)
+    if not hasattr(value, "dtype") or value.shape != ():
+        raise InputError(f"the schedule {hyperparameter!r} must return one number, not {value!r}.")
+    return jnp.asarray(value, float)
+
+
 @dataclasses.dataclass(frozen=True)
 class Range:
     """Checks a hyperparameter. Known numbers come back as floats, so that they compare equal."""

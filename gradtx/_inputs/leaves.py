@@ -1,7 +1,8 @@
 """Parameter trees as flat lists, with the same paths under every framework."""
 
+import enum
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx._inputs.checks import InputError
+from gradtx._precision.rounding import is_inexact
 
 Tree: TypeAlias = Any
 TreeDef: TypeAlias = Any
@@ -31,6 +33,10 @@ def unbox(x: Any) -> Any:
 def rebox(box: Any, value: Any) -> Any:
     """`value` with the metadata of `box`, if that has any."""
     return jax.tree.map(lambda _: value, box) if is_box(box) else value
+
+
+def bare(tree: Tree) -> Tree:
+    return jax.tree.map(unbox, tree, is_leaf=is_box)
 
 
 def flatten(tree: Tree) -> tuple[list[Any], TreeDef]:
@@ -69,27 +75,30 @@ def _is_float0(x: Any) -> bool:
 
 def _as_array(x: Any) -> Any:
     """`x` if it is an array or a number; `None` for anything else, such as a function."""
-    if isinstance(x, jax.Array):
+    if isinstance(x, jax.Array) and not isinstance(x, jax.Ref):
         return x
     x = unbox(x)
+    if isinstance(x, jax.Ref):
+        return x[...]
     if isinstance(x, jax.Array) or _is_float0(x):
         return x
-    return (
-        jnp.asarray(x) if isinstance(x, np.ndarray | np.generic | int | float | complex) else None
-    )
+    is_numeric = isinstance(x, np.ndarray | np.generic | int | float | complex)
+    return jnp.asarray(x) if is_numeric else None
 
 
-@functools.cache
-def is_inexact(dtype: Any) -> bool:
-    return bool(jnp.issubdtype(dtype, jnp.inexact))
+def _is_static(x: Any) -> bool:
+    """Whether `x` is one of the things that models keep beside their weights."""
+    return x is None or callable(x) or isinstance(x, str | bytes | enum.Enum | np.dtype)
 
 
-def _check_fit(subject: str, param: Any, array: Any) -> None:
-    if array.shape != param.shape:
-        batched = array.ndim > param.ndim and array.shape[1:] == param.shape
+def check_fit(subject: str, param: Any, array: Any, per_example: bool = False) -> None:
+    """Refuses an `array` that cannot be added to `param`, or with `per_example` a batch of them."""
+    is_batch = array.ndim > param.ndim and array.shape[1:] == param.shape
+    if array.shape != param.shape and not (is_batch and per_example):
         remedy = (
-            "Average per-example gradients over the batch first."
-            if batched
+            "Average per-example gradients over the batch first. For differential privacy, make "
+            "the stage that aggregates them the first of the whole chain instead."
+            if is_batch
             else "Differentiate with respect to these same params."
         )
         raise InputError(
@@ -118,6 +127,36 @@ class Leaves:
     def paths(self) -> tuple[str, ...]:
         return paths_of(self.treedef)
 
+    @functools.cached_property
+    def floats(self) -> list[int]:
+        """The leaves that can be trained."""
+        return [i for i, x in enumerate(self.arrays) if x is not None and is_inexact(x.dtype)]
+
+    def refuse_unknown(self, candidates: Iterable[int]) -> None:
+        """Refuses those leaves that might hold weights, in a form that is not understood."""
+        for i in candidates:
+            if self.arrays[i] is None and not _is_static(x := unbox(self.raw[i])):
+                raise InputError(
+                    f"the leaf {self.paths[i]!r} is a {type(x).__name__}, which is neither an "
+                    "array nor a registered pytree. Convert it, or put None in its place."
+                )
+
+    def fits(self, tree: Tree) -> bool:
+        """Whether `tree` has the structure of the parameters."""
+        return flatten(tree)[1] == self.treedef
+
+    def mirrors(self, state: Any) -> list[list[Any]]:
+        """The entries, by leaf, of each part of `state` that is laid out like the parameters."""
+
+        def entries(node: Any) -> list[Any] | None:
+            try:
+                return self.treedef.flatten_up_to(node)
+            except (ValueError, TypeError):
+                return None
+
+        parts = jax.tree.leaves(state, is_leaf=lambda node: entries(node) is not None)
+        return [column for part in parts if (column := entries(part))]
+
     def tree(self, entries: dict[int, Any], *, boxed: bool = False) -> Tree:
         """A tree like the parameters, with `None` wherever `entries` has nothing."""
         if boxed:
@@ -139,7 +178,7 @@ class Leaves:
                 return [found.get(path) for path in self.paths]
         raise InputError(f"{what} does not match the params: {self._difference(found, tree)}")
 
-    def match(self, tree: Tree, what: str) -> list[Any]:
+    def match(self, tree: Tree, what: str, per_example: Container[int] = ()) -> list[Any]:
         """The gradient or update of each leaf, checked against it; `None` where there is none."""
         arrays = []
         for i, entry in enumerate(self.split(tree, f"the {what} tree")):
@@ -149,13 +188,14 @@ class Leaves:
             ):
                 arrays.append(entry)  # The usual case, which is worth being quick.
                 continue
-            array = _as_array(entry)
-            if param is None or entry is None or _is_float0(array):
+            array = None if _is_float0(unbox(entry)) else _as_array(entry)
+            if param is None:
+                self.refuse_unknown([] if entry is None else [i])
                 array = None
-            elif array is None and jax.tree.leaves(entry):
+            elif array is not None:
+                check_fit(f"the {what} for {self.paths[i]!r}", param, array, i in per_example)
+            elif jax.tree.leaves(entry) and not _is_float0(unbox(entry)):
                 raise InputError(f"the {what} for {self.paths[i]!r} is {entry!r}, not an array.")
-            elif array is not None and (array.shape != param.shape or array.dtype != param.dtype):
-                _check_fit(f"the {what} for {self.paths[i]!r}", param, array)
             arrays.append(array)
         return arrays
 

@@ -1,10 +1,12 @@
 """Choosing leaves by a tree of values, a function of the params, or path globs."""
 
+import collections
 import dataclasses
 import fnmatch
 import functools
+import re
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -18,22 +20,25 @@ Mask: TypeAlias = Any
 _Pairs: TypeAlias = tuple[tuple[str, Any], ...]
 
 
-def matches(path: str, glob: str) -> bool:
-    """Whether `glob` names the leaf at `path` or a subtree that holds it."""
-    names = [root + name for name in lineage(path) if name or not path for root in ("", "/")]
-    return any(fnmatch.fnmatchcase(name, glob) for name in names)
-
-
 @functools.lru_cache(maxsize=256)
 def first_match(globs: _Pairs, paths: tuple[str, ...], default: Any = None) -> tuple[Any, ...]:
-    """For each path, the value of the first glob that matches it."""
-    for glob, _ in globs:
-        if paths and not any(matches(path, glob) for path in paths):
+    """For each path, the value of the first glob that names it or a subtree that holds it."""
+    under = collections.defaultdict(list)
+    for i, path in enumerate(paths):
+        for name in (name for name in lineage(path) if name or not path):
+            under[name].append(i)
+            under[f"/{name}"].append(i)
+    values: dict[int, Any] = {}
+    for glob, value in globs:
+        pattern = re.compile(fnmatch.translate(glob))
+        found = [i for name in filter(pattern.match, under) for i in under[name]]
+        if paths and not found:
             raise InputError(
                 f"the glob {glob!r} matches no leaf. Paths look like {listing(paths)}; "
                 "'*' matches any text, slashes included."
             )
-    return tuple(next((v for glob, v in globs if matches(path, glob)), default) for path in paths)
+        values = dict.fromkeys(found, value) | values
+    return tuple(values.get(i, default) for i in range(len(paths)))
 
 
 @functools.lru_cache(maxsize=256)
@@ -82,6 +87,9 @@ class Labels:
     default: bool | None = None
     pairs: _Pairs = ()
     choices: tuple[Any, ...] = ()
+
+    def __hash__(self) -> int:
+        return hash((self.function, self.globs[:8], self.pairs[:8]))  # Quick for many labels.
 
     @classmethod
     def of(cls, spec: Any, choices: tuple[Any, ...] = ()) -> "Labels":
@@ -137,12 +145,13 @@ class Labels:
         return repr(dict(self.globs or self.pairs))
 
 
-@dataclasses.dataclass(frozen=True)
-class Selection:
+class Selection(NamedTuple):
     """The leaves to which `labels` gives `value`."""
 
     labels: Any
     value: Any = True
+    is_mask: bool = False
+    """Whether the other leaves are merely left out, rather than given stages of their own."""
 
     def __repr__(self) -> str:
         return repr(self.labels) if self.value is True else f"{self.labels!r} == {self.value!r}"
@@ -150,4 +159,4 @@ class Selection:
 
 def selecting(mask: Mask) -> tuple[Selection, ...]:
     """The selections of a stage that acts on `mask`, where `None` means every leaf."""
-    return () if mask is None or mask is True else (Selection(Labels.of(mask)),)
+    return () if mask is None or mask is True else (Selection(Labels.of(mask), is_mask=True),)

@@ -4,6 +4,8 @@ A long axis is cut into equal blocks with a factor each, which bounds memory and
 decomposition. Factors have the shape (*stack, blocks, side, side).
 """
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
@@ -11,23 +13,13 @@ from jax.custom_batching import sequential_vmap
 from gradtx._compute.arithmetic import divide, sqrt, square
 from gradtx._compute.sharding import keep_whole, zeros_like
 from gradtx._core.decay import Decay
-from gradtx._core.stage import Stage
-from gradtx._core.transformation import transformation
+from gradtx._core.leaf import Leaf
+from gradtx._core.lift import lift
+from gradtx._core.state import Moment, Slot, SlotFunction, State
+from gradtx._core.transformation import Transformation, transformation
 from gradtx._inputs.checks import Count, Flag, Fraction, Interval, NonNegative, Storage
-from gradtx._lift.kernel import Leaf
-from gradtx._lift.slots import Moment, Slot, State
-from gradtx._matrix.axes import (
-    MatrixAxes,
-    adjoint,
-    as_leaf,
-    as_matrices,
-    matmul,
-    matrix_shape,
-    peak,
-    with_norm_of,
-)
-from gradtx._matrix.routing import Routing
-from gradtx._matrix.rule import MatrixSlot, matrix_rule
+from gradtx._routing.axes import MatrixAxes, adjoint, matmul, matrix_shape, peak, with_norm_of
+from gradtx._routing.routing import Routing
 
 Pair = tuple[Array, Array]
 
@@ -51,7 +43,7 @@ def _first_factor(
 def _factors(derived: str, block_size: int) -> dict[str, Slot]:
     """Declares both statistics, and both of the matrices that are derived from them."""
     return {
-        f"{side}{suffix}": MatrixSlot(_first_factor, (which, block_size, diagonal))
+        f"{side}{suffix}": SlotFunction(_first_factor, (which, block_size, diagonal))
         for which, side in enumerate(("left", "right"))
         for suffix, diagonal in (("", 0), (f"_{derived}", 1))
     }
@@ -98,30 +90,29 @@ def _is_due(count: Array, every: Array) -> Array:
     return (count % every == 0) | ((count < every) & (count & (count - 1) == 0))
 
 
-def _limit_size(leaf: Leaf, state: State, axes: MatrixAxes) -> Array:
-    x = as_matrices(leaf.direction, axes)
-    return as_leaf(x * (_LARGEST / jnp.maximum(peak(x), _LARGEST)), axes, leaf.direction)
+def _limit_size(leaf: Leaf, state: State) -> Array:
+    x = leaf.as_matrices(leaf.direction)
+    return leaf.from_matrices(x * (_LARGEST / jnp.maximum(peak(x), _LARGEST)))
 
 
-def limit_size(routing: Routing) -> Stage:
+def limit_size(routing: Routing) -> Transformation:
     """Scales down a gradient whose statistics would overflow, and leaves any other as it is."""
-    return matrix_rule(_limit_size, routing, {})
+    return lift(_limit_size, kind="gradient", matrices=routing)
 
 
 def _soap(
     leaf: Leaf,
     state: State,
-    axes: MatrixAxes,
     b1: Decay,
     b2: Decay,
     eps: Array,
     every: Array,
     nesterov: bool,
 ) -> Array:
-    g, bases = as_matrices(leaf.direction, axes), (state.left_basis, state.right_basis)
+    g, bases = leaf.as_matrices(leaf.direction), (state.left_basis, state.right_basis)
     rotated = _sandwich(bases[0], g, bases[1])
-    mu = b1.average(as_matrices(state.mu, axes), rotated)
-    nu = b2.average(as_matrices(state.nu, axes), square(rotated))
+    mu = b1.average(leaf.as_matrices(state.mu), rotated)
+    nu = b2.average(leaf.as_matrices(state.nu), square(rotated))
     # The rotation leaves rounding errors where the gradient is 0. They must not become steps.
     root = sqrt(b2.correct(nu))
     floor = eps + _NOISE * float(jnp.finfo(root.dtype).eps) * peak(root)
@@ -139,8 +130,8 @@ def _soap(
 
     bases, mu, nu = lax.cond(_is_due(leaf.count, every), refresh, lambda *same: same, bases, mu, nu)
     state.left_basis, state.right_basis = (keep_whole(basis, 3) for basis in bases)
-    state.mu, state.nu = as_leaf(mu, axes, leaf.direction), as_leaf(nu, axes, leaf.direction)
-    return as_leaf(direction, axes, leaf.direction)
+    state.mu, state.nu = leaf.from_matrices(mu), leaf.from_matrices(nu)
+    return leaf.from_matrices(direction)
 
 
 @transformation
@@ -154,7 +145,7 @@ def scale_by_soap(
     block_size: Count = 512,
     routing: Routing = None,
     storage: Storage = "float32",
-) -> list[Stage]:
+) -> list[Transformation]:
     """Runs Adam on each hidden matrix in the eigenvectors of its averaged GGᵀ and GᵀG.
 
     The first step, which has no eigenvectors yet, is Adam's.
@@ -170,9 +161,18 @@ def scale_by_soap(
         routing: As in `route_matrices`.
         storage: The format of the two moments. The factors stay float32.
     """
-    settings = {"b1": Decay(b1, True), "b2": Decay(b2, True), "eps": eps, "every": refresh_every}
-    state = {"mu": Moment(), "nu": Moment(squares=True)} | _factors("basis", block_size)
-    rule = matrix_rule(_soap, routing, settings | {"nesterov": nesterov}, state, storage=storage)
+    rule = lift(
+        _soap,
+        kind="gradient",
+        state={"mu": Moment(), "nu": Moment(squares=True)} | _factors("basis", block_size),
+        storage=storage,
+        matrices=routing,
+        b1=Decay(b1, bias_correction=True),
+        b2=Decay(b2, bias_correction=True),
+        eps=eps,
+        every=refresh_every,
+        nesterov=nesterov,
+    )
     return [limit_size(routing), rule]
 
 
@@ -184,8 +184,8 @@ def _inverse_fourth_root(statistic: Array) -> Array:
     return matmul(adjoint(vectors), vectors * damped[..., None] ** -0.25)
 
 
-def _shampoo(leaf: Leaf, state: State, axes: MatrixAxes, decay: Decay, every: Array) -> Array:
-    _observe(state, as_matrices(leaf.gradient, axes), decay)
+def _shampoo(leaf: Leaf, state: State, decay: Decay, every: Array) -> Array:
+    _observe(state, leaf.as_matrices(leaf.gradient), decay)
     roots = lax.cond(
         _is_due(leaf.count, every),
         lambda *_: (_inverse_fourth_root(state.left), _inverse_fourth_root(state.right)),
@@ -194,8 +194,8 @@ def _shampoo(leaf: Leaf, state: State, axes: MatrixAxes, decay: Decay, every: Ar
         state.right_root,
     )
     state.left_root, state.right_root = (keep_whole(root, 3) for root in roots)
-    whitened = _sandwich(state.left_root, as_matrices(leaf.momentum, axes), state.right_root)
-    return as_leaf(with_norm_of(as_matrices(leaf.direction, axes), whitened), axes, leaf.direction)
+    whitened = _sandwich(state.left_root, leaf.as_matrices(leaf.momentum), state.right_root)
+    return leaf.from_matrices(with_norm_of(leaf.as_matrices(leaf.direction), whitened))
 
 
 @transformation
@@ -205,12 +205,13 @@ def scale_by_shampoo(
     refresh_every: Interval = 10,
     block_size: Count = 512,
     routing: Routing = None,
-) -> Stage:
+) -> Transformation:
     """Replaces each hidden matrix's direction with L^(-1/4) M R^(-1/4), keeping its norm.
 
     M is the momentum, and L and R average GGᵀ and GᵀG with `decay`. The stages before it choose
     the method that it is grafted onto: after momentum and `scale_by_rms`, that is Adam.
     `scale_by_soap` describes the other arguments.
     """
-    settings = {"decay": Decay(decay), "every": refresh_every}
-    return matrix_rule(_shampoo, routing, settings, _factors("root", block_size))
+    settings: dict[str, Any] = {"decay": Decay(decay), "every": refresh_every}
+    state = _factors("root", block_size)
+    return lift(_shampoo, kind="gradient", state=state, matrices=routing, **settings)

@@ -6,17 +6,16 @@ from typing import Any, Literal
 from jax import Array
 
 from gradtx._compute.arithmetic import divide, sqrt, square
-from gradtx._compute.sharding import share_out, zeros_like
+from gradtx._compute.sharding import zeros_like
 from gradtx._core.decay import Decay
-from gradtx._core.stage import Stage
-from gradtx._core.transformation import transformation
+from gradtx._core.leaf import Leaf
+from gradtx._core.lift import lift
+from gradtx._core.state import State
+from gradtx._core.transformation import Transformation, transformation
 from gradtx._inputs.checks import Count, Fraction, InputError, NonNegative
-from gradtx._lift.kernel import Leaf
-from gradtx._lift.slots import State
-from gradtx._matrix.axes import MatrixAxes, as_leaf, as_matrices, with_norm_of
 from gradtx._matrix.polar import ORIGINAL, Polynomial, polar, polar_express
-from gradtx._matrix.routing import Routing
-from gradtx._matrix.rule import MatrixSlot, matrix_rule
+from gradtx._routing.axes import MatrixAxes, with_norm_of
+from gradtx._routing.routing import Routing
 
 Coefficients = Literal["polar_express_9", "polar_express", "original"] | Polynomial
 Scaling = Literal["adamw", "original", "spectral", "none"]
@@ -36,14 +35,11 @@ _TABLES: dict[Any, Callable[[int], Sequence[Polynomial]]] = {
 }
 
 
-def _orthogonalize(
-    leaf: Leaf, state: State, axes: MatrixAxes, ns_coeffs: Any, ns_steps: int, scaling: str
-) -> Array:
-    x = as_matrices(leaf.direction, axes)
-    x = share_out(x, leaf._idle_axes) if x.ndim > 2 else x
+def _orthogonalize(leaf: Leaf, state: State, ns_coeffs: Any, ns_steps: int, scaling: str) -> Array:
+    x = leaf.as_matrices(leaf.direction, spread=True)
     table = _TABLES[ns_coeffs](ns_steps) if ns_coeffs in _TABLES else [ns_coeffs] * ns_steps
     result = polar(x, table, tight=ns_coeffs in ("polar_express_9", "polar_express"))
-    return as_leaf(result, axes, leaf.direction) * _SCALINGS[scaling](*x.shape[-2:])
+    return leaf.from_matrices(result) * _SCALINGS[scaling](*x.shape[-2:])
 
 
 @transformation
@@ -53,7 +49,7 @@ def orthogonalize(
     scaling: Scaling = "adamw",
     *,
     routing: Routing = None,
-) -> Stage:
+) -> Transformation:
     """Replaces each hidden matrix's direction with its polar factor, UVᵀ, approximately.
 
     Args:
@@ -75,27 +71,26 @@ def orthogonalize(
     if not own and ns_coeffs not in list(_TABLES):
         raise InputError(f"ns_coeffs must be in {list(_TABLES)} or three numbers: {ns_coeffs!r}.")
     ns_steps = ns_steps or (3 if ns_coeffs == "polar_express_9" else 5)
-    settings = {"ns_coeffs": ns_coeffs, "ns_steps": ns_steps, "scaling": scaling}
-    return matrix_rule(_orthogonalize, routing, settings)
+    settings: dict[str, Any] = {"ns_coeffs": ns_coeffs, "ns_steps": ns_steps, "scaling": scaling}
+    return lift(_orthogonalize, kind="gradient", matrices=routing, **settings)
 
 
 def _neuron_zeros(param: Array, axes: MatrixAxes) -> Array:
     return zeros_like(param, param.real.dtype).sum(axes.inputs, keepdims=True)
 
 
-def _scale_by_neuron_rms(
-    leaf: Leaf, state: State, axes: MatrixAxes, decay: Decay, eps: Array
-) -> Array:
+def _scale_by_neuron_rms(leaf: Leaf, state: State, decay: Decay, eps: Array) -> Array:
+    assert leaf.axes
     x = leaf.direction
-    state.nu = decay.average(state.nu, square(x).mean(axes.inputs, keepdims=True))
-    even = as_matrices(divide(x, sqrt(state.nu) + eps), axes)
-    return as_leaf(with_norm_of(as_matrices(x, axes), even), axes, x)
+    state.nu = decay.average(state.nu, square(x).mean(leaf.axes.inputs, keepdims=True))
+    even = leaf.as_matrices(divide(x, sqrt(state.nu) + eps))
+    return leaf.from_matrices(with_norm_of(leaf.as_matrices(x), even))
 
 
 @transformation
 def scale_by_neuron_rms(
     decay: Fraction = 0.95, eps: NonNegative = 1e-8, *, routing: Routing = None
-) -> Stage:
+) -> Transformation:
     """Evens out the steps of a hidden matrix's output neurons, and keeps its norm (NorMuon)."""
-    settings = {"decay": Decay(decay), "eps": eps}
-    return matrix_rule(_scale_by_neuron_rms, routing, settings, {"nu": MatrixSlot(_neuron_zeros)})
+    settings: dict[str, Any] = {"decay": Decay(decay), "eps": eps, "state": {"nu": _neuron_zeros}}
+    return lift(_scale_by_neuron_rms, kind="gradient", matrices=routing, **settings)

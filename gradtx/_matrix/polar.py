@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from gradtx._compute.arithmetic import divide, sqrt, square
-from gradtx._matrix.axes import adjoint, matmul, peak
+from gradtx._routing.axes import adjoint, matmul, peak
 
 Polynomial: TypeAlias = tuple[float, ...]
 """The coefficients of x, x³, x⁵ and so on."""

@@ -3,13 +3,13 @@
 from typing import Any
 
 from gradtx._compute.sharding import AxisName
-from gradtx._core.transformation import transformation
+from gradtx._core.transformation import declare, transformation
 from gradtx._inputs.checks import Count, Flag, Fraction, NonNegative, Storage
 from gradtx._inputs.masks import Mask
 from gradtx._stages.factored import scale_by_factored_rms
 from gradtx._stages.layerwise import clip_by_leaf_rms, scale_by_trust_ratio, scale_by_weight_rms
 from gradtx._stages.moments import heavy_ball, scale_by_momentum, scale_by_rms
-from gradtx._stages.scaling import add_decayed_weights, descend, scale_by_learning_rate
+from gradtx._stages.scaling import add_decayed_weights, scale, scale_by_learning_rate
 
 
 @transformation
@@ -111,4 +111,4 @@ def adafactor(
         parts.append(scale_by_momentum(momentum, storage=storage))
     if weight_decay_rate is not None:
         parts.append(add_decayed_weights(weight_decay_rate, weight_decay_mask))
-    return [*parts, descend()]
+    return [*parts, declare(scale(-1), "step")]

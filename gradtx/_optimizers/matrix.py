@@ -7,10 +7,10 @@ from gradtx._inputs.checks import Count, Flag, Fraction, Interval, NonNegative, 
 from gradtx._inputs.masks import Mask
 from gradtx._matrix.kronecker import limit_size, scale_by_shampoo, scale_by_soap
 from gradtx._matrix.muon import Coefficients, Scaling, orthogonalize, scale_by_neuron_rms
-from gradtx._matrix.routing import Routing
-from gradtx._matrix.rule import route_matrices
+from gradtx._routing.routing import Routing
 from gradtx._stages.moments import scale_by_momentum, scale_by_rms
 from gradtx._stages.scaling import add_decayed_weights, scale_by_learning_rate
+from gradtx._wrappers.selection import route_matrices
 
 
 def _adam(b1: Any, b2: Any, eps: Any, nesterov: bool, storage: Storage) -> Transformation:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gradtx._core.transformation import chain, transformation
+from gradtx._core.transformation import transformation
 from gradtx._inputs.checks import (
     Flag,
     Fraction,
@@ -15,7 +15,7 @@ from gradtx._inputs.checks import (
 )
 from gradtx._inputs.masks import Mask
 from gradtx._stages.distance import scale_by_distance
-from gradtx._stages.moments import scale_by_momentum, scale_by_rms
+from gradtx._stages.moments import scale_by_rms
 from gradtx._stages.scaling import add_decayed_weights, scale_by_learning_rate
 from gradtx._stages.schedule_free import schedule_free
 from gradtx.schedules import warmup_constant_schedule
@@ -80,19 +80,17 @@ def prodigy(
         storage: The format of Adam's moments. The two arrays behind the estimate stay float32.
     """
     b1, b2 = (check_as(Fraction, "betas", beta) for beta in betas)
-    adamw = chain(
-        scale_by_momentum(b1, storage=storage),
-        scale_by_rms(b2, 0, storage=storage),
-        add_decayed_weights(weight_decay, weight_decay_mask),
+    distance = scale_by_distance(
+        b1,
+        b2,
+        weight_decay,
+        weight_decay_mask,
+        storage,
+        rate=learning_rate,
+        b3=beta3,
+        eps=eps,
+        first=estim_lr0,
+        coefficient=estim_lr_coef,
+        safeguard_warmup=safeguard_warmup,
     )
-    settings = {
-        "rate": learning_rate,
-        "b1": b1,
-        "b2": b2,
-        "b3": beta3,
-        "eps": eps,
-        "first": estim_lr0,
-        "coefficient": estim_lr_coef,
-        "safeguard_warmup": safeguard_warmup,
-    }
-    return [scale_by_distance(adamw, settings), scale_by_learning_rate(learning_rate)]
+    return [distance, scale_by_learning_rate(learning_rate)]

@@ -43,10 +43,15 @@ def exact_weight(param: Array, kept: Array) -> Array:
     return jnp.where(round_to(exact, param.dtype) == weight, exact, weight)
 
 
-def update_toward(param: Any, exact: Array) -> Array:
-    """The update that takes `param` to the value of its dtype that is nearest to `exact`.
+def in_range(x: Array, dtype: Any) -> Array:
+    """`x`, but a finite value stops at the largest that float16 can hold."""
+    if dtype != jnp.float16:
+        return x
+    top = float(jnp.finfo(dtype).max)
+    return jnp.where(jnp.isinf(x), x, jnp.clip(x, -top, top))
 
-    If XLA drops the last cast, the sum lands on that value all the more surely.
-    """
+
+def update_toward(param: Any, exact: Array) -> Array:
+    """The update that takes `param` to the value of its dtype that is nearest to `exact`."""
     weight, target = widen(param), round_to(exact, param.dtype)
-    return jnp.where(target == weight, 0, target - weight).astype(param.dtype)
+    return jnp.where(target == weight, 0, in_range(target - weight, param.dtype))

@@ -1,12 +1,23 @@
 """Dtypes for arithmetic, and rounding that the compiler cannot remove."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+GOLDEN = np.uint32(0x9E3779B9)
+"""Its multiples fill the range of uint32 more evenly than random numbers do."""
 
+
+@functools.cache
+def is_inexact(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.inexact))
+
+
+@functools.cache
 def is_narrow(dtype: Any) -> bool:
     """Whether `dtype` is a float with fewer bits than float32."""
     return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
@@ -14,7 +25,7 @@ def is_narrow(dtype: Any) -> bool:
 
 def compute_dtype(dtype: Any) -> Any:
     """The dtype in which a leaf of `dtype` is updated: its own, but at least float32."""
-    return dtype if jnp.issubdtype(dtype, jnp.inexact) and dtype.itemsize >= 4 else jnp.dtype("f4")
+    return dtype if is_inexact(dtype) and dtype.itemsize >= 4 else jnp.dtype("f4")
 
 
 def real_dtype(dtype: Any) -> Any:
@@ -55,3 +66,15 @@ def bits_of(x: Array) -> Array:
 
 def from_bits(bits: Array) -> Array:
     return lax.bitcast_convert_type(bits, jnp.float32)
+
+
+def add_dithered(total: Array, change: Array, count: Array) -> Array:
+    """`total + change`, rounded up or down by step so that changes below float32's spacing count."""
+    if total.dtype == jnp.complex64:
+        parts = (add_dithered(part(total), part(change), count) for part in (jnp.real, jnp.imag))
+        return lax.complex(*parts)
+    if total.dtype != jnp.float32:
+        return total + change
+    noise = (count.astype(jnp.uint32) * GOLDEN).astype(jnp.float32) * 2.0**-32 - 0.5
+    spacing = from_bits(bits_of(lax.stop_gradient(total)) & 0x7F800000) * 2.0**-23
+    return total + (change + jnp.where(change == 0, 0, noise * spacing))

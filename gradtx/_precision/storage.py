@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gradtx._precision.rounding import bits_of, cast, compute_dtype, from_bits, real_dtype
+from gradtx import _cpu
+from gradtx._precision.rounding import GOLDEN, bits_of, cast, compute_dtype, from_bits, real_dtype
 
 STORAGES = ("float32", "bfloat16", "int8")
 SMALL_LEAF = 4096
@@ -26,7 +27,6 @@ _BLOCK = 16
 _CUT = 20
 """The bits of a float32's mantissa that int8 storage drops. Three remain."""
 _STRIDES = (0x6A09E667, 0xBB67AE85, 0x3C6EF373, 0xA54FF53B, 0x510E527F)
-_GOLDEN = np.uint32(0x9E3779B9)
 
 
 def _dither(like: Array, seed: Seed, bits: int) -> Array:
@@ -35,7 +35,7 @@ def _dither(like: Array, seed: Seed, bits: int) -> Array:
     Each entry's values over time form a golden-ratio sequence, which fills the range more evenly
     than random ones do, so a slow drift is followed with less scatter.
     """
-    noise = jnp.asarray(seed[0]).astype(jnp.uint32) * _GOLDEN + np.uint32(seed[1])
+    noise = jnp.asarray(seed[0]).astype(jnp.uint32) * GOLDEN + np.uint32(seed[1])
     for axis in range(like.ndim):
         stride = np.uint32(_STRIDES[axis % len(_STRIDES)])
         noise += lax.broadcasted_iota(jnp.uint32, like.shape, like.ndim - 1 - axis) * stride
@@ -70,6 +70,16 @@ class Format:
     def decode(self, stored: Any) -> Array:
         """The value of `stored`, in `dtype`."""
         return stored
+
+
+class Keys(Format):
+    """Random keys as their integers, which any checkpoint takes. `dtype` is their generator."""
+
+    def encode(self, x: Array, seed: Seed) -> Any:
+        return jax.random.key_data(x)
+
+    def decode(self, stored: Any) -> Array:
+        return jax.random.wrap_key_data(stored, impl=self.dtype)
 
 
 class Bfloat16(Format):
@@ -166,9 +176,7 @@ def _block_exponents(magnitude: Array, block: tuple[int, ...], least: int) -> Ar
     boxes = padded.reshape(
         [k for n, b in zip(padded.shape, block, strict=True) for k in (n // b, b)]
     )
-    # XLA would hand a plain max to a library, and write out its operand first.
-    axes = range(1, boxes.ndim, 2)
-    return lax.reduce(boxes, np.uint8(least), lambda a, b: lax.select(a > b, a, b), axes)
+    return _cpu.largest(boxes, np.uint8(least), range(1, boxes.ndim, 2))
 
 
 def format_for(param: Array, storage: str, squares: bool) -> Format:

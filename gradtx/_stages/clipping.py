@@ -4,33 +4,30 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
+from gradtx._compute.arithmetic import by_parts
 from gradtx._compute.norms import tree_norm
 from gradtx._compute.sharding import AxisName
-from gradtx._core.flow import Flow
-from gradtx._core.plan import Plan
-from gradtx._core.rule import make_rule
-from gradtx._core.stage import Stage
-from gradtx._core.transformation import transformation
+from gradtx._core.leaf import Leaf
+from gradtx._core.lift import lift, lift_tree
+from gradtx._core.signals import Signals
+from gradtx._core.state import State
+from gradtx._core.transformation import Transformation, transformation
 from gradtx._inputs.checks import Limit, checked
-from gradtx._inputs.leaves import Leaves, Tree, is_inexact
-from gradtx._lift.kernel import Leaf
-from gradtx._lift.slots import State
+from gradtx._inputs.leaves import Leaves, Tree
+from gradtx._precision.rounding import cast
 
 
 def _clip(leaf: Leaf, state: State, max_delta: Array) -> Array:
-    def clamp(x: Array) -> Array:
-        return jnp.clip(x, -max_delta, max_delta)
-
-    x = leaf.direction
-    return lax.complex(clamp(x.real), clamp(x.imag)) if jnp.iscomplexobj(x) else clamp(x)
+    return by_parts(lambda x: jnp.clip(x, -max_delta, max_delta), leaf.direction)
 
 
 @transformation
-def clip(max_delta: Limit) -> Stage:
+def clip(max_delta: Limit) -> Transformation:
     """Clips each entry, or its real and imaginary parts, to `[-max_delta, max_delta]`."""
-    return make_rule(_clip, {"max_delta": max_delta}, elementwise=True)
+    return lift(_clip, kind="gradient", elementwise=True, max_delta=max_delta)
 
 
 @checked
@@ -41,31 +38,28 @@ def global_norm(updates: Tree, *, axis_name: AxisName = None) -> Array:
         updates: Any tree.
         axis_name: Inside `shard_map` or `pmap`, the axes over which the leaves are split.
     """
-    arrays = [x for x in Leaves(updates).arrays if x is not None and is_inexact(x.dtype)]
-    return tree_norm(arrays, axis_name)
+    leaves = Leaves(updates)
+    leaves.refuse_unknown(range(len(leaves)))
+    return tree_norm([leaves.arrays[i] for i in leaves.floats], axis_name)
 
 
-@jax.jit
-def shrink_factor(norm: Array, limit: Any) -> Array:
+@jax.jit(inline=True)
+def _shrink_factor(norm: Array, limit: Any) -> Array:
     """The factor that brings `norm` down to `limit`. NaN if `norm` is not finite."""
+    limit = cast(limit, norm.dtype)
     within = norm <= limit
-    factor = jnp.where(within, 1, jnp.where(within, 1, limit) / jnp.where(within, 1, norm))
-    return jnp.where(jnp.isfinite(norm), factor, jnp.nan)
+    return jnp.where(within, 1, limit) / jnp.where(within, 1, norm) + 0 * norm
 
 
-class ClipByGlobalNorm(Stage):
-    def init(self, plan: Plan) -> Any:
-        return {"last_norm": jnp.zeros((), jnp.float32)}
-
-    def update(self, flow: Flow, state: Any) -> Any:
-        members = flow.select(self)
-        norm = flow.norm(members, self.option("axis_name"))
-        flow.multiply(members, shrink_factor(norm, self.number("max_norm", flow)))
-        return flow.commit({"last_norm": norm}, state)
+def _clip_by_global_norm(
+    signals: Signals, state: State, max_norm: Any, axis_name: AxisName
+) -> Signals:
+    state.last_norm = signals.norm(axis_name)
+    return signals.scaled(_shrink_factor(state.last_norm, max_norm))
 
 
 @transformation
-def clip_by_global_norm(max_norm: Limit, *, axis_name: AxisName = None) -> Stage:
+def clip_by_global_norm(max_norm: Limit, *, axis_name: AxisName = None) -> Transformation:
     """Scales all leaves by one factor, so that their joint norm is at most `max_norm`.
 
     Args:
@@ -78,8 +72,6 @@ def clip_by_global_norm(max_norm: Limit, *, axis_name: AxisName = None) -> Stage
         >>> tx.update(grads, tx.init(grads))[0]
         Array([0.6, 0.8], dtype=float16)
     """
-    return ClipByGlobalNorm(
-        name="clip_by_global_norm",
-        numbers={"max_norm": max_norm},
-        options=(("axis_name", axis_name),),
-    )
+    settings = {"max_norm": max_norm, "axis_name": axis_name}
+    scalars = {"last_norm": np.float32(0)}
+    return lift_tree(_clip_by_global_norm, kind="gradient", scalars=scalars, **settings)

@@ -1,6 +1,5 @@
 """Adafactor's second moment, kept as the means of a matrix's rows and columns."""
 
-import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,11 +10,11 @@ from gradtx._compute.arithmetic import divide, sqrt, square
 from gradtx._compute.norms import mean_square
 from gradtx._compute.sharding import require_whole, zeros_like
 from gradtx._core.decay import Decay
-from gradtx._core.rule import make_rule
-from gradtx._core.stage import Stage
+from gradtx._core.leaf import Leaf
+from gradtx._core.state import Moment, SlotFunction, State
+from gradtx._core.transformation import Transformation
 from gradtx._inputs.checks import Storage
-from gradtx._lift.kernel import Leaf
-from gradtx._lift.slots import Moment, State
+from gradtx._stages.moments import edit
 
 
 def _factored_axes(x: Array, min_size: int | None) -> tuple[int, int] | None:
@@ -26,18 +25,13 @@ def _factored_axes(x: Array, min_size: int | None) -> tuple[int, int] | None:
     return order[-1], order[-2]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Factor:
-    """Declares the means over one of the factored axes, or the full moment of other leaves."""
+def _first_means(param: Array, which: int, min_size: int | None) -> Array | None:
+    axes = _factored_axes(param, min_size)
+    return axes and zeros_like(param, param.real.dtype).sum(axes[which])
 
-    which: int | None
-    min_size: int | None
 
-    def __call__(self, param: Array) -> Array | Moment | None:
-        axes = _factored_axes(param, self.min_size)
-        if self.which is None:
-            return None if axes else Moment(squares=True)
-        return axes and zeros_like(param, param.real.dtype).sum(axes[self.which])
+def _unfactored(param: Array, min_size: int | None) -> Moment | None:
+    return None if _factored_axes(param, min_size) else Moment(squares=True)
 
 
 def _scale_by_factored_rms(
@@ -60,12 +54,12 @@ def _scale_by_factored_rms(
 
 def scale_by_factored_rms(
     exponent: Any, offset: Any, eps: Any, min_size: int | None, storage: Storage
-) -> Stage:
+) -> Transformation:
     """Factors the leaves that have two axes of at least `min_size`, or none for `None`."""
-    return make_rule(
-        _scale_by_factored_rms,
-        {"exponent": exponent, "offset": offset, "eps": eps, "min_size": min_size},
-        {name: _Factor(k, min_size) for name, k in [("rows", 0), ("columns", 1), ("nu", None)]},
-        storage=storage,
-        elementwise=True,
-    )
+    state = {
+        "rows": SlotFunction(_first_means, (0, min_size)),
+        "columns": SlotFunction(_first_means, (1, min_size)),
+        "nu": SlotFunction(_unfactored, (min_size,)),
+    }
+    settings = {"exponent": exponent, "offset": offset, "eps": eps, "min_size": min_size}
+    return edit(_scale_by_factored_rms, state, storage, squares_gradient=True, **settings)

@@ -1,16 +1,24 @@
 """Stages built on the moving average of the gradient or of its square."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array
 
 from gradtx._compute.arithmetic import divide, sqrt, square
 from gradtx._core.decay import Decay
-from gradtx._core.rule import fixed_if_zero, make_rule
-from gradtx._core.stage import Stage
-from gradtx._core.transformation import Transformation, assemble, stages_of, transformation
+from gradtx._core.leaf import Leaf
+from gradtx._core.lift import lift
+from gradtx._core.pairs import stages_of
+from gradtx._core.state import Moment, Slot, State
+from gradtx._core.transformation import Transformation, assemble, transformation
 from gradtx._inputs.checks import Flag, Fraction, NonNegative, Storage, checked
-from gradtx._lift.kernel import Leaf
-from gradtx._lift.slots import Moment, State
+from gradtx._stages.scaling import unless_zero
+
+
+def edit(rule: Any, state: dict[str, Slot], storage: Storage, **more: Any) -> Transformation:
+    """Lifts a cheap rule that keeps moments and only edits the gradient."""
+    return lift(rule, kind="gradient", state=state, storage=storage, elementwise=True, **more)
 
 
 def _scale_by_momentum(leaf: Leaf, state: State, decay: Decay, nesterov: bool) -> Array:
@@ -18,16 +26,9 @@ def _scale_by_momentum(leaf: Leaf, state: State, decay: Decay, nesterov: bool) -
     return decay.look_ahead(state.mu, leaf.direction) if nesterov else decay.correct(state.mu)
 
 
-def _momentum(name: str, decay: Decay, nesterov: bool, storage: Storage) -> Stage:
-    return make_rule(
-        _scale_by_momentum,
-        {"decay": decay, "nesterov": nesterov},
-        {"mu": Moment()},
-        name=name,
-        storage=storage,
-        momentum="mu",
-        elementwise=True,
-    )
+def _momentum(name: str, decay: Decay, nesterov: bool, storage: Storage) -> Transformation:
+    settings: dict[str, Any] = {"decay": decay, "nesterov": nesterov, "stage_name": name}
+    return edit(_scale_by_momentum, {"mu": Moment()}, storage, momentum="mu", **settings)
 
 
 @transformation
@@ -37,7 +38,7 @@ def scale_by_momentum(
     *,
     nesterov: Flag = False,
     storage: Storage = "float32",
-) -> Stage:
+) -> Transformation:
     """Replaces the direction x with its moving average, V ← βV + (1-β)x.
 
     Later stages can still see the gradient that went in.
@@ -51,13 +52,11 @@ def scale_by_momentum(
     return _momentum("scale_by_momentum", Decay(decay, bias_correction), nesterov, storage)
 
 
-def heavy_ball(decay: Fraction | None, nesterov: bool, storage: Storage) -> list[Stage]:
+def heavy_ball(decay: Fraction | None, nesterov: bool, storage: Storage) -> list[Transformation]:
     """Momentum that sums where `scale_by_momentum` averages: V ← βV + x. No stage for `None`."""
-    return (
-        []
-        if decay is None
-        else [_momentum("heavy_ball", Decay(decay, rate=1.0), nesterov, storage)]
-    )
+    if decay is None:
+        return []
+    return [_momentum("heavy_ball", Decay(decay, rate=1.0), nesterov, storage)]
 
 
 @checked
@@ -80,9 +79,9 @@ def ewa(
         >>> round(float(smooth), 3)
         14.0
     """
-    return assemble(
-        stages_of(scale_by_momentum(decay, bias_correction, storage=storage)), "ewa", series=True
-    )
+    slow = Decay(decay, bias_correction, dithered=True)
+    stages = stages_of(_momentum("scale_by_momentum", slow, False, storage))
+    return assemble(stages, "ewa", is_series=True)
 
 
 def _scale_by_rms(
@@ -91,10 +90,10 @@ def _scale_by_rms(
     decay: Decay,
     eps: Array,
     initial_scale: Array,
-    eps_root: Array | int,
+    eps_root: Array | None,
     eps_in_sqrt: bool,
     centered: bool,
-    _guard: bool,
+    _root_may_be_zero: bool,
 ) -> Array:
     if centered:
         # Welford's update. The mean square less the squared mean would cancel, even below zero.
@@ -107,9 +106,9 @@ def _scale_by_rms(
     else:
         state.nu = decay.average(state.nu, square(leaf.gradient))
     nu = decay.correct(state.variance if centered else state.nu)
-    nu = nu if isinstance(eps_root, int) else nu + eps_root
+    nu = nu if eps_root is None else nu + eps_root
     root = sqrt(nu + eps) if eps_in_sqrt else sqrt(nu) + eps
-    return divide(leaf.direction, root) if _guard else leaf.direction / root
+    return divide(leaf.direction, root) if _root_may_be_zero else leaf.direction / root
 
 
 @transformation
@@ -123,7 +122,7 @@ def scale_by_rms(
     eps_root: NonNegative = 0.0,
     centered: Flag = False,
     storage: Storage = "float32",
-) -> Stage:
+) -> Transformation:
     """Divides the direction by √S + ε, where S ← βS + (1-β)g² and g is the gradient.
 
     Args:
@@ -137,18 +136,15 @@ def scale_by_rms(
         storage: How S is kept between steps: "float32", "bfloat16" or "int8".
     """
     nu = Moment(squares=True, initial="initial_scale")
-    return make_rule(
+    return edit(
         _scale_by_rms,
-        {
-            "decay": Decay(decay, bias_correction),
-            "eps": eps,
-            "initial_scale": initial_scale,
-            "eps_root": fixed_if_zero(eps_root),
-            "eps_in_sqrt": eps_in_sqrt,
-            "centered": centered,
-            "_guard": not (isinstance(eps, float) and eps > 1e-37),
-        },
         {"mean": Moment(), "variance": nu} if centered else {"nu": nu},
-        storage=storage,
-        elementwise=True,
+        storage,
+        decay=Decay(decay, bias_correction),
+        eps=eps,
+        initial_scale=initial_scale,
+        eps_root=unless_zero(eps_root),
+        eps_in_sqrt=eps_in_sqrt,
+        centered=centered,
+        _root_may_be_zero=not (isinstance(eps, float) and eps > 1e-37),
     )

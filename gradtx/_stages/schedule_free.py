@@ -6,46 +6,44 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx._compute.arithmetic import divide, power
-from gradtx._core.flow import Flow
-from gradtx._core.plan import Plan
-from gradtx._core.rule import Rule, make_rule
-from gradtx._core.stage import Stage, tick, value_at
+from gradtx._core.leaf import Leaf
+from gradtx._core.lift import lift
+from gradtx._core.state import Moment, State
+from gradtx._core.transformation import Transformation
 from gradtx._inputs.checks import Storage
-from gradtx._lift.kernel import Leaf
-from gradtx._lift.slots import Moment, State
 
 
 def _schedule_free(leaf: Leaf, state: State, b1: Array, share: Array, keep: Array) -> Array:
     """With the iterate z, its average x and the params y = b1·x + (1-b1)·z, `lead` holds z - x.
 
-    It is stored before the average takes its `share`; `keep` is what the last step left.
+    It is stored before the average takes its `share`; `keep` is what the last step left. Without
+    a gradient y stays put, so x must not take that share.
     """
+    keep = jnp.where(leaf.has_gradient, keep, divide(keep, 1 - share))
     state.lead = keep * state.lead + leaf.direction_again()
     return b1 * share * state.lead + (1 - b1) * leaf.direction
 
 
-class ScheduleFree(Rule):
-    def init(self, plan: Plan) -> Any:
-        scalars = ("top_rate", "total", "keep", "eval_gain")
-        return super().init(plan) | {name: jnp.zeros((), float) for name in scalars}
-
-    def update(self, flow: Flow, state: Any) -> Any:
-        b1, rate = self.number("b1", flow), value_at(self.numbers["rate"], tick(flow.count))
-        top_rate = jnp.maximum(state["top_rate"], rate)
-        weight = power(top_rate, self.number("power", flow))
-        share = divide(weight, state["total"] + weight)
-        numbers = {"b1": b1, "share": share, "keep": state["keep"]}
-        scalars = {
-            "top_rate": top_rate,
-            "total": state["total"] + weight,
-            "keep": 1 - share,
-            "eval_gain": (b1 - 1) * (1 - share),
-        }
-        return self.update_with(flow, state, numbers, scalars)
+def _weigh_iterate(count: Array, state: State, b1: Array, rate: Array, exponent: Array) -> Any:
+    state.top_rate = jnp.maximum(state.top_rate, rate)
+    weight, keep = power(state.top_rate, exponent), state.keep
+    state.total += weight
+    share = divide(weight, state.total)
+    state.keep, state.eval_gain = 1 - share, (b1 - 1) * (1 - share)
+    return {"b1": b1, "share": share, "keep": keep}
 
 
-def schedule_free(b1: Any, rate: Any, exponent: Any, storage: Storage) -> Stage:
+def schedule_free(b1: Any, rate: Any, exponent: Any, storage: Storage) -> Transformation:
     """Takes finished steps. Each iterate counts in the average by `rate` to the `exponent`."""
-    lead = "float32" if storage == "float32" else "bfloat16"  # It sums steps: int8 is too coarse.
-    settings = {"b1": b1, "rate": rate, "power": exponent}
-    return make_rule(_schedule_free, settings, {"lead": Moment()}, kind=ScheduleFree, storage=lead)
+    return lift(
+        _schedule_free,
+        kind="gradient",
+        state={"lead": Moment()},
+        storage="float32" if storage == "float32" else "bfloat16",  # int8 is too coarse for a sum.
+        scalars=dict.fromkeys(["top_rate", "total", "keep", "eval_gain"], 0.0),
+        prepare=_weigh_iterate,
+        every_step=True,
+        b1=b1,
+        rate=rate,
+        exponent=exponent,
+    )

@@ -6,9 +6,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from gradtx._core.transformation import assemble, pipeline_of, stages_of
+from gradtx._core import ends
+from gradtx._core.pairs import Chain, stages_of
+from gradtx._core.plan import Plan
+from gradtx._core.stage import Stage
 from gradtx._inputs.checks import checked
-from gradtx._inputs.leaves import Leaves, Tree, flatten, rebox, unbox
+from gradtx._inputs.leaves import Tree, flatten, rebox, unbox
+from gradtx._routing.axes import matrix_shape
 
 _UNLISTED = (
     "add_decayed_weights",
@@ -23,18 +27,22 @@ def _bytes(tree: Tree) -> int:
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
-def _bytes_by_leaf(state: Any, leaves: Leaves) -> list[int]:
-    """The size of each leaf's state, from every part of `state` that has the params' structure."""
+def _summary(stage: Stage, plan: Plan, leaf: int) -> str:
+    """A word or two on what the stage does to that leaf."""
+    name, found = stage.name.removeprefix("scale_by_"), plan.axes(stage, [leaf])
+    if stage.name in _UNLISTED or leaf not in found:
+        return ""
+    if not (axes := found[leaf]):
+        return name
+    *stack, fan_in, fan_out = matrix_shape(plan.leaves.arrays[leaf].shape, axes)
+    return f"{name} {''.join(f'{n} of ' for n in stack)}{fan_in}→{fan_out}"
 
-    def entries(node: Any) -> list[Any] | None:
-        try:
-            return leaves.treedef.flatten_up_to(node)
-        except (ValueError, TypeError):
-            return None
 
-    parts = jax.tree.leaves(state, is_leaf=lambda node: entries(node) is not None)
-    columns = [column for part in parts if (column := entries(part))]
-    return [_bytes([column[i] for column in columns]) for i in range(len(leaves))]
+def _decays(stages: list[Stage]) -> str:
+    values = [s.traced_settings.get("weight_decay", 0.0) for s in stages if not s.inner]
+    return (
+        ", ".join(str(x) if isinstance(x, float) else "schedule" for x in values if x != 0) or "-"
+    )
 
 
 def _print_table(rows: list[list[str]], file: TextIO | None) -> None:
@@ -60,8 +68,7 @@ def describe(tx: optax.GradientTransformation, params: Tree, *, file: TextIO | N
         kernel  float32[64,10]  momentum, rms  0.1          5,120
         650 parameters, 650 trained. State: 5,216 bytes, 8.02 per parameter.
     """
-    pipeline = pipeline_of(assemble(stages_of(tx), "describe"))
-    assert pipeline
+    chain = Chain(stages_of(tx), "describe")
     raw, treedef = flatten(params)
     shapes = {
         i: unbox(x) for i, x in enumerate(raw) if hasattr(unbox(x), "shape") or isinstance(x, float)
@@ -73,23 +80,17 @@ def describe(tx: optax.GradientTransformation, params: Tree, *, file: TextIO | N
         tree = treedef.unflatten(
             rebox(x, arrays[i]) if i in arrays else None for i, x in enumerate(raw)
         )
-        plan, state = pipeline.plan(tree), pipeline.init(tree)
-        routes = {i: route for route, members in plan.routes for i in members}
-        sizes = _bytes_by_leaf(state, plan.leaves)
+        plan, state = ends.plan_for(chain, tree), tx.init(tree)
+        taken = {i: stages for stages, members in plan.groups for i in members}
+        columns = plan.leaves.mirrors(state)
         for i, x in arrays.items():
-            route = routes.get(i, [])
-            decays = [
-                s.numbers["weight_decay"]
-                for s in route
-                if "weight_decay" in s.numbers and not s.inner
-            ]
-            steps = [s.summary(plan, i) for s in route if s.name not in _UNLISTED]
-            rule = ", ".join(filter(None, steps)) or ("gradient" if i in routes else "frozen")
-            decay = ", ".join("schedule" if callable(d) else str(d) for d in decays) or "-"
+            stages, size = taken.get(i, []), _bytes([column[i] for column in columns])
+            rule = ", ".join(filter(None, (_summary(stage, plan, i) for stage in stages)))
+            rule = rule or ("gradient" if i in taken else "frozen")
             shape = f"{x.dtype}[{','.join(map(str, x.shape))}]"
-            label = next((f"{s.label}: " for s in route if s.label), "")
-            rows.append([plan.leaves.paths[i], shape, label + rule, decay, f"{sizes[i]:,}"])
-        totals.update(state=_bytes(state), trained=sum(arrays[i].size for i in routes))
+            label = next((f"{stage.label}: " for stage in stages if stage.label), "")
+            rows.append([plan.leaves.paths[i], shape, label + rule, _decays(stages), f"{size:,}"])
+        totals.update(state=_bytes(state), trained=sum(arrays[i].size for i in taken))
 
     jax.eval_shape(inspect, shapes)
     count = sum(jnp.size(x) if isinstance(x, float) else x.size for x in shapes.values())

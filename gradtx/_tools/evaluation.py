@@ -2,35 +2,51 @@
 
 from typing import Any
 
-from gradtx._core.stage import stage_states
+import jax
+from jax import Array
+
+from gradtx._core.stage import StageState, stage_states
 from gradtx._inputs.checks import InputError, checked
-from gradtx._inputs.leaves import Leaves, Tree, rebox, unbox
-from gradtx._lift.slots import read_moment
+from gradtx._inputs.leaves import Leaves, Tree, bare, rebox, unbox
 from gradtx._precision.rounding import cast, widen
+from gradtx._precision.storage import format_for
+
+
+def _slot_of(kept: StageState) -> str | None:
+    built_in = {"average_params": "average", "schedule_free": "lead"}.get(kept.name)
+    return next((name for name in ("eval_weights", built_in) if name in kept.state), None)
+
+
+def _weights(slot: str, stored: Any, param: Array, state: dict[str, Any]) -> Array:
+    storage = (
+        "float32" if not isinstance(stored, dict) else "int8" if "codes" in stored else "bfloat16"
+    )
+    value, weight = format_for(param, storage, squares=False).decode(stored), widen(param)
+    if slot == "lead":
+        return weight + cast(unbox(state["eval_gain"]), value.dtype) * value
+    if slot == "average":  # The newest weights are not in it yet.
+        return value + cast(unbox(state["share"]), value.dtype) * (weight - value)
+    return value
 
 
 @checked
 def eval_params(state: Any, params: Tree) -> Tree:
     """The weights to evaluate and ship, from `average_params` or `schedule_free_adamw`.
 
-    They have the structure and dtypes of `params`. Leaves that neither covers are as in `params`.
-    Where both cover a leaf, the result is the average of its training weights.
+    A rule of your own offers them as a `Moment` named `eval_weights`. They have the structure and
+    dtypes of `params`. A leaf that no stage covers is as in `params`. Of several, the last counts.
     """
     leaves = Leaves(params)
-    sources = [s for _, _, s in stage_states(state) if "eval_gain" in s or "average" in s]
+    sources = [(slot, kept.state) for kept in stage_states(state) if (slot := _slot_of(kept))]
     if not sources:
         raise InputError(
             "the state holds no weights for evaluation. Wrap the optimizer in average_params."
         )
     result = list(leaves.raw)
-    for source in sources:
-        column = leaves.split(source["lead" if "eval_gain" in source else "average"], "the state")
-        for i, (param, stored) in enumerate(zip(leaves.arrays, column, strict=True)):
-            if stored is not None and param is not None:
-                value, weight = read_moment(stored, param), widen(param)
-                if "eval_gain" in source:
-                    value = weight + cast(unbox(source["eval_gain"]), value.dtype) * value
-                else:
-                    value = value + cast(unbox(source["share"]), value.dtype) * (weight - value)
-                result[i] = rebox(result[i], value.astype(param.dtype))
+    for slot, source in sources:
+        column = leaves.split(source[slot], "the state")
+        for i in leaves.floats:
+            if jax.tree.leaves(column[i]):
+                weights = _weights(slot, bare(column[i]), leaves.arrays[i], source)
+                result[i] = rebox(result[i], cast(weights, leaves.arrays[i].dtype))
     return leaves.treedef.unflatten(result)

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from gradtx._core.stage import ChainState, stage_states
+from gradtx._core.stage import ChainState, StageState, stage_states
 from gradtx._inputs.checks import InputError, checked
 from gradtx._inputs.leaves import unbox
 
@@ -17,6 +17,19 @@ _METRICS = {
 }
 
 
+def _is_rescaled(rate: StageState, later: list[StageState]) -> bool:
+    """Whether a later stage on the same leaves scales the step by what its state does not show."""
+    opaque = [kept for kept in later if kept.name in ("foreign", "inject_hyperparams")]
+    opaque = [kept for kept in opaque if not any(map(_has_rate, stage_states(kept.state)))]
+    return any(
+        rate.label.startswith(kept.label) or kept.label.startswith(rate.label) for kept in opaque
+    )
+
+
+def _has_rate(kept: StageState) -> bool:
+    return "last_rate" in kept.state
+
+
 @checked
 def metrics(state: Any) -> dict[str, Array]:
     """Scalars to log, read from the state at no cost. It works under `jit`, through any nesting.
@@ -25,7 +38,8 @@ def metrics(state: Any) -> dict[str, Array]:
         `step`, the number of real updates, and those of the following that the chain has:
         `learning_rate` of the last real update; `grad_norm`, as the first clip or guard saw it;
         `skipped_steps` and `skipped_in_a_row`. What a `partition` holds for a label comes as
-        `learning_rate/label` and so on.
+        `learning_rate/label` and so on. If a stage that is not from gradtx follows the rate, and so
+        may change it, its name is `base_learning_rate`.
 
     Example:
         >>> tx = gradtx.chain(gradtx.clip_by_global_norm(1.0), gradtx.sgd(0.5))
@@ -39,15 +53,18 @@ def metrics(state: Any) -> dict[str, Array]:
         raise InputError(f"found no gradtx state in this {type(state).__name__}.")
     stages = list(stage_states(state))
     # Real updates are counted by the chain that holds the learning rate, or else the innermost.
-    counting = [chain for chain, _, kept in stages if "last_rate" in kept]
-    counting += [kept["inner"] for _, _, kept in reversed(stages) if "inner" in kept]
+    counting = [kept.chain for kept in stages if _has_rate(kept)]
+    counting += [kept.state["inner"] for kept in reversed(stages) if "inner" in kept.state]
     found = {"step": unbox((counting + chains)[0].count)}
-    for _, key, kept in stages:
-        for field in (field for field in _METRICS if field in kept):
-            name, value = "/".join([_METRICS[field], *key.split("__", 1)[1:]]), unbox(kept[field])
-            if field.startswith("skipped"):
-                value = value + found.pop(name, 0)
-            while field == "last_rate" and name in found:
-                name += "'"
-            found.setdefault(name, value)
+    for position, kept in enumerate(stages):
+        own = {key: key.removeprefix("metric_") for key in kept.state if key.startswith("metric_")}
+        for key, name in (_METRICS | own).items():
+            if key not in kept.state:
+                continue
+            value = unbox(kept.state[key])
+            if key == "last_rate" and _is_rescaled(kept, stages[position + 1 :]):
+                name = "base_learning_rate"
+            if key.startswith("skipped"):
+                value = value + found.pop(kept.title(name), 0)
+            found.setdefault(kept.title(name, () if key == "last_norm" else found), value)
     return found

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 
 from gradtx._compute.arithmetic import square
 from gradtx._compute.sharding import onto_mesh
-from gradtx._core.decay import Decay
+from gradtx._core.ends import plan_for
+from gradtx._core.pairs import chain_of
 from gradtx._core.plan import Plan
-from gradtx._core.rule import Rule, weight_key
 from gradtx._core.stage import ChainState, Stage, key_of, walk
-from gradtx._core.transformation import Transformation, pipeline_of
+from gradtx._core.state import Moment, stored_moment
+from gradtx._core.transformation import Transformation
 from gradtx._inputs.checks import InputError, Whole, checked
 from gradtx._inputs.leaves import Tree, by_path, listing, unbox
-from gradtx._lift.slots import Moment, boxed, first_moment
 from gradtx._precision.rounding import widen
 
 # For each of Optax's states: the stages that can take it over, and the field behind each slot.
@@ -44,10 +44,14 @@ class _Source:
     stage: str
     slots: dict[str, dict[str, Any]]
 
-    def suits(self, rule: Rule) -> bool:
+    def suits(self, rule: Stage) -> bool:
         always = "Adam" in self.kind or "WithCount" in self.kind
-        corrected = bool(rule.weights()) == always or self.kind == "EmaState"
-        return corrected and self.stage == rule.name and {*self.slots} == {*dict(rule.slots)}
+        corrected = bool(rule.corrections) == always or self.kind == "EmaState"
+        return (
+            corrected
+            and self.stage == rule.name
+            and {*self.slots} == {*dict(rule.definition.slots)}
+        )
 
 
 def _optax_states(tree: Any) -> Iterator[Any]:
@@ -69,24 +73,23 @@ def _count(states: Sequence[Any], stages: Sequence[Stage], step: int | None) -> 
     counts |= set() if step is None else {Whole(0)("step", step)}
     if len(counts) > 1:
         raise InputError(f"the step counts {sorted(counts)} disagree, but gradtx keeps only one.")
-    settings = jax.tree.leaves([stage.numbers for stage in walk(stages)])
+    settings = jax.tree.leaves([stage.traced_settings for stage in walk(stages)])
     if not counts and any(map(callable, settings)):
         raise InputError("the Optax state has no step count for the schedule. Pass step=.")
     return counts.pop() if counts else 0
 
 
-def _take_over(rule: Rule, plan: Plan, sources: list[_Source], count: int) -> dict[str, Any]:
+def _take_over(rule: Stage, plan: Plan, sources: list[_Source], count: int) -> dict[str, Any]:
     leaves, weight, state = plan.leaves, 1.0, {}
-    for name, decay in rule.numbers.items():
-        if isinstance(decay, Decay) and decay.bias_correction:
-            if callable(decay.keep):
-                raise InputError(
-                    f"the {name} of {rule.name} is a schedule. Optax keeps no correction for it."
-                )
-            weight = 1 - decay.keep**count
-            state[weight_key(name)] = jnp.asarray(weight, float)
-    columns: dict[str, dict[int, Any]] = {name: {} for name, _ in rule.slots}
-    for i in plan.select(rule.selections):
+    for name, key in rule.corrections.items():
+        if callable(keep := rule.traced_settings[name].keep):
+            raise InputError(
+                f"the {name} of {rule.name} is a schedule. Optax keeps no correction for it."
+            )
+        weight = 1 - keep**count
+        state[key] = jnp.asarray(weight, float)
+    columns: dict[str, dict[int, Any]] = {name: {} for name, _ in rule.definition.slots}
+    for i in sorted(plan.members(rule)):
         path, param = leaves.paths[i], leaves.arrays[i]
         source = next(
             (s for s in sources if s.suits(rule) and all(path in x for x in s.slots.values())), None
@@ -107,10 +110,12 @@ def _take_over(rule: Rule, plan: Plan, sources: list[_Source], count: int) -> di
             values["variance"] = jnp.maximum(
                 values["variance"] - square(values["mean"]) / weight, 0
             )
-        for name, slot in rule.slots:
+        for name, slot in rule.definition.slots:
             assert isinstance(slot, Moment)
             value = jnp.real(values[name]) if slot.squares else values[name]
-            columns[name][i] = boxed(leaves.raw[i], first_moment(slot, param, rule.storage, value))
+            columns[name][i] = stored_moment(
+                slot, param, leaves.raw[i], rule.definition.storage, value
+            )
     return state | {name: leaves.tree(column) for name, column in columns.items()}
 
 
@@ -137,10 +142,10 @@ def from_optax_state(
         >>> int(gradtx.from_optax_state(gradtx.adam(1e-3), old, params).count)
         1
     """
-    if not (pipeline := pipeline_of(tx)):
+    if not (chain := chain_of(tx)):
         raise InputError(f"tx must be a gradtx transformation, but is {tx!r}.")
-    plan, states = pipeline.plan(params), list(_optax_states(optax_state))
-    count = _count(states, pipeline.stages, step)
+    plan, states = plan_for(chain, params), list(_optax_states(optax_state))
+    count = _count(states, chain.stages, step)
     sources = [
         _Source(
             type(state).__name__,
@@ -155,7 +160,7 @@ def from_optax_state(
         kept = dict(fresh.stages)
         for position, stage in enumerate(stages):
             key = key_of(position, stage)
-            if isinstance(stage, Rule) and any(stage.name in kind for kind in _KINDS.values()):
+            if any(stage.name in kind for kind in _KINDS.values()):
                 kept[key] = _take_over(stage, plan, sources, count)
             elif stage.name not in _STARTS_FRESH and jax.tree.leaves(kept.get(key)):
                 raise InputError(f"tx holds {stage.name}, whose state cannot be taken from Optax.")
@@ -163,7 +168,7 @@ def from_optax_state(
                 kept[key] = kept[key] | {"inner": convert(stage.inner, kept[key]["inner"])}
         return fresh._replace(count=jnp.asarray(count, jnp.int32), stages=kept)
 
-    state = convert(pipeline.stages, pipeline.init(params))
+    state = convert(chain.stages, tx.init(params))
     idle = set(plan.leaves.paths) - {plan.leaves.paths[i] for i in plan.trained}
     for source in sources:
         if left := sorted({path for column in source.slots.values() for path in column} - idle):

@@ -2,78 +2,49 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
-from jax import Array, lax
+from jax import Array
 
-from gradtx._core.flow import Flow
-from gradtx._core.plan import Plan
-from gradtx._core.rule import Rule, make_rule
-from gradtx._core.stage import Stage, value_at
-from gradtx._core.transformation import stages_of, transformation
-from gradtx._inputs.checks import Interval, is_traced
-from gradtx._inputs.leaves import rebox, unbox
-from gradtx._lift.kernel import Leaf, Signal, both_gates
-from gradtx._lift.slots import Moment, State
+from gradtx._core.leaf import Leaf
+from gradtx._core.lift import lift_tree
+from gradtx._core.signals import Signals
+from gradtx._core.state import Moment, State
+from gradtx._core.transformation import Transformation, transformation
+from gradtx._inputs.checks import Interval, value_at
 from gradtx._precision.rounding import cast
 
 
-def _accumulate(leaf: Leaf, state: State, first: Array, steps: Array) -> Array:
-    state.buffer = jnp.where(first, 0, state.buffer) + leaf.direction * (1 / steps)
-    return state.buffer
+def _add_to_mean(leaf: Leaf, state: State, keep: Array, share: Array) -> None:
+    state.buffer = jnp.where(keep == 0, 0, keep * state.buffer) + share * leaf.direction
 
 
-class Accumulate(Rule):
-    """Builds the mean gradient in a buffer, which the inner chain overwrites with its result.
+@jax.jit(inline=True)
+def _window(micro_step: Array, steps: Any) -> tuple[Array, Array, Array, Array]:
+    """The factors on the buffer and the gradient, whether the window ends, and the next position.
 
-    That way the branch works in place. The old result lies there until the next window begins.
+    A position of -k says that the buffer is the mean of k gradients. Checkpoints may also hold
+    +k, which says that it is their sum over `steps`.
     """
+    done, steps = jnp.abs(micro_step), cast(steps, float)
+    share = 1 / (cast(done, float) + 1)
+    keep = share * jnp.where(micro_step > 0, steps, cast(done, float))
+    is_due = cast(done, float) + 2 > steps
+    return keep, share, is_due, jnp.where(is_due, 0, -done - 1)
 
-    def init(self, plan: Plan) -> Any:
-        inner = plan.init(self.inner)
-        return super().init(plan) | {"micro_step": jnp.zeros((), jnp.int32), "inner": inner}
 
-    def update(self, flow: Flow, state: Any) -> Any:
-        leaves, done = flow.plan.leaves, jnp.asarray(state["micro_step"])
-        steps = value_at(self.numbers["steps"], jnp.asarray(state["inner"].count))
-        boxes = leaves.split(state["buffer"], "the state")
-        # A leaf without a gradient now may have had one earlier in the window.
-        members = [i for i in flow.plan.select(self.selections) if boxes[i] is not None]
-        absent = {i for i in members if i not in flow.signals}
-        flow.set_signals({i: Signal(jnp.zeros_like(unbox(boxes[i]))) for i in absent})
-        numbers = {"first": done == 0, "steps": steps}
-        new = self.update_with(flow, state, numbers, {})
-        flow.flush()
-        boxes = leaves.split(new["buffer"], "the state")
-        means = {i: unbox(boxes[i]) for i in members}
-        live = {i: (means[i] != 0).any() for i in absent}
-
-        def finish(means: dict[int, Array], inner: Any) -> tuple[dict[int, Array], Any]:
-            signals = {i: Signal(mean, live=live.get(i)) for i, mean in means.items()}
-            branch = Flow(flow.plan, signals, flow.has_params, flow.extra, flow.exact)
-            inner = branch.run(self.inner, inner)
-            branch.flush(last=True)
-            return {i: cast(branch.signals[i].direction, x.dtype) for i, x in means.items()}, inner
-
-        due = both_gates(done >= jnp.asarray(steps - 1).astype(jnp.int32), flow.gate)
-        operands = means, state["inner"]
-        if is_traced(due):
-            results, inner = lax.cond(due, finish, lambda *same: same, *operands)
-        else:
-            results, inner = finish(*operands) if due else operands
-        flow.set_signals({i: Signal(x, live=live.get(i)) for i, x in results.items()})
-        flow.zero_unless(members, due)
-        buffer = [rebox(box, results[i]) if i in results else box for i, box in enumerate(boxes)]
-        micro_step = flow.commit(jnp.where(due, 0, done + 1), done)
-        return {
-            "buffer": leaves.treedef.unflatten(buffer),
-            "micro_step": micro_step,
-            "inner": inner,
-        }
+def _accumulate(signals: Signals, state: State, steps: tuple[Any]) -> Signals:
+    """Builds the mean gradient in a buffer, which the inner chain overwrites with its result."""
+    length = value_at(*steps, signals.inner_count)
+    keep, share, is_due, state.micro_step = _window(state.micro_step, length)
+    signals, _ = signals.visit(_add_to_mean, keep=keep, share=share)
+    return signals.branched(is_due, "buffer")
 
 
 @transformation
-def accumulate(tx: optax.GradientTransformation, steps: Interval) -> Stage:
+def accumulate(tx: optax.GradientTransformation, steps: Interval) -> Transformation:
     """Averages `steps` gradients, then runs `tx` once on the mean. The other updates are zero.
 
     With micro-batches of one size this equals one large batch. Schedules inside `tx` move once for
@@ -86,5 +57,12 @@ def accumulate(tx: optax.GradientTransformation, steps: Interval) -> Stage:
     Example:
         >>> tx = gradtx.accumulate(gradtx.adamw(1e-3), 8)
     """
-    state = {"buffer": Moment()}
-    return make_rule(_accumulate, {"steps": steps}, state, kind=Accumulate, inner=stages_of(tx))
+    return lift_tree(
+        _accumulate,
+        kind="gradient",
+        inner=tx,
+        state={"buffer": Moment()},
+        scalars={"micro_step": np.int32(0)},
+        every_step=True,
+        steps=(steps,),  # In a tuple, so that a schedule arrives as it is.
+    )

@@ -2,37 +2,30 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 import optax
 from jax import Array
 
+from gradtx import _cpu
 from gradtx._core.decay import Decay
-from gradtx._core.flow import Flow
-from gradtx._core.plan import Plan
-from gradtx._core.rule import Rule, make_rule
+from gradtx._core.leaf import Leaf
+from gradtx._core.lift import lift
+from gradtx._core.state import Moment, State
 from gradtx._core.transformation import transformation
 from gradtx._inputs.checks import Fraction
-from gradtx._lift.kernel import Leaf
-from gradtx._lift.slots import Moment, State
+from gradtx._precision.rounding import add_dithered, cast
 
 
 def _average_params(leaf: Leaf, state: State, share: Array) -> Array:
     # The corrected average is what is kept, so weights that stand still are averaged exactly.
-    state.average += share * (leaf.param - state.average)
-    # Never true. It makes XLA finish reading the old weights before it overwrites them.
-    return jnp.where(leaf.count < 0, state.average, leaf.direction)
+    change = cast(share, leaf.param.dtype) * (leaf.param - state.average)
+    state.average = add_dithered(state.average, change, leaf.count)
+    return _cpu.after(state.average, leaf.direction, leaf.count)
 
 
-class AverageParams(Rule):
-    """Sees the weights one step late. `share` is the part that the newest ones are still owed."""
-
-    def init(self, plan: Plan) -> Any:
-        return super().init(plan) | {"share": jnp.ones((), float)}
-
-    def update(self, flow: Flow, state: Any) -> Any:
-        decay = self.numbers["decay"].at(flow.count).advance(state["decay_weight"])
-        scalars = {"share": decay.correct(decay.rate), "decay_weight": decay.weight}
-        return self.update_with(flow, state, {"share": state["share"]}, scalars)
+def _owed_share(count: Array, state: State, decay: Decay) -> dict[str, Array]:
+    """The rule sees the weights one step late. `share` is what the newest ones are still owed."""
+    owed, state.share = state.share, decay.correct(decay.rate)
+    return {"share": owed}
 
 
 @transformation
@@ -51,5 +44,13 @@ def average_params(tx: optax.GradientTransformation, decay: Fraction = 0.999) ->
         >>> float(params), round(float(gradtx.eval_params(state, params)), 3)
         (4.0, 3.0)
     """
-    settings = {"decay": Decay(decay, bias_correction=True)}
-    return [tx, make_rule(_average_params, settings, {"average": Moment()}, kind=AverageParams)]
+    average = lift(
+        _average_params,
+        kind="gradient",
+        state={"average": Moment()},
+        scalars={"share": 1.0},
+        prepare=_owed_share,
+        every_step=True,
+        decay=Decay(decay, bias_correction=True, dithered=True),
+    )
+    return [tx, average]

@@ -3,55 +3,50 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable
-from typing import Any, ParamSpec, get_args
+from typing import Any, NamedTuple, ParamSpec, get_args
 
-import jax
 import jax.numpy as jnp
 import optax
 
-from gradtx._core.flow import Flow
-from gradtx._core.plan import Plan
-from gradtx._core.stage import Stage, value_at
-from gradtx._core.transformation import Transformation, assemble, stages_of
-from gradtx._inputs.checks import InputError, blame, is_real_scalar, is_traced
+from gradtx._core.lift import lift_tree
+from gradtx._core.signals import Signals
+from gradtx._core.state import State
+from gradtx._core.transformation import Transformation
+from gradtx._inputs.checks import InputError, is_real_scalar, is_traced
 
 _P = ParamSpec("_P")
+_KEYWORDS = inspect.Parameter.VAR_KEYWORD
 
 
-class Injected(Stage):
-    """Builds its inner chain anew for each update, from the values in the state."""
-
-    factory: Callable[..., Any]
-
-    def init(self, plan: Plan) -> Any:
-        return {"hyperparams": _values(self.numbers, jnp.int32(0)), "inner": plan.init(self.inner)}
-
-    def update(self, flow: Flow, state: Any) -> Any:
-        held = state["hyperparams"]
-        if held.keys() != self.numbers.keys():
-            raise InputError(f"hyperparams must hold {sorted(self.numbers)}, not {sorted(held)}.")
-        schedules = {name: value for name, value in self.numbers.items() if callable(value)}
-        values = _values(held | schedules, flow.count)
-        stages = stages_of(self.factory(**dict(self.options), **values))
-        inner = flow.run(
-            [s.restricted(self.selections, self.label) for s in stages], state["inner"]
-        )
-        return {"hyperparams": flow.commit(values, _values(held, flow.count)), "inner": inner}
+class _Factory(NamedTuple):
+    function: Callable[..., Any]
+    static_arguments: tuple[tuple[str, Any], ...]
+    scheduled: tuple[str, ...]
 
 
-def _values(numbers: dict[str, Any], count: Any) -> dict[str, jax.Array]:
-    return {name: jnp.array(value_at(value, count), float) for name, value in numbers.items()}
+def _build(values: dict[str, Any], _factory: _Factory) -> Any:
+    return _factory.function(**dict(_factory.static_arguments), **values)
 
 
-def _is_numeric(value: Any, annotation: Any) -> bool:
+def _first_values(values: dict[str, Any], **_: Any) -> dict[str, Any]:
+    return values
+
+
+def _inject_hyperparams(
+    signals: Signals, state: State, values: dict[str, Any], _factory: _Factory
+) -> Signals:
+    if (held := state.hyperparams).keys() != values.keys():
+        raise InputError(f"hyperparams must hold {sorted(values)}, not {sorted(held)}.")
+    held = held | {name: values[name] for name in _factory.scheduled}
+    state.hyperparams = {name: jnp.asarray(value, float) for name, value in held.items()}
+    return signals.with_inner(_build(state.hyperparams, _factory))
+
+
+def _is_numeric(name: str, value: Any, annotation: Any) -> bool:
     """Whether `value` is a number or a schedule, rather than a flag, a size or a mask function."""
-    if not callable(value):
-        return is_real_scalar(value) and (annotation, *get_args(annotation)[:1]).count(int) == 0
-    try:
-        with jax.ensure_compile_time_eval():
-            return not isinstance(value, type) and is_real_scalar(value(jnp.int32(0)))
-    except Exception:  # It is a function of something other than the step.
-        return False
+    if callable(value):
+        return not (isinstance(value, type) or name.endswith(("mask", "labels")))
+    return is_real_scalar(value) and int not in (annotation, *get_args(annotation)[:1])
 
 
 def inject_hyperparams(
@@ -64,7 +59,8 @@ def inject_hyperparams(
 
     Args:
         inner_factory: A function that returns a transformation, such as `gradtx.adamw`.
-        static_args: The names of numeric arguments to leave out.
+        static_args: The names of arguments to leave out. Any other function counts as a schedule,
+            unless its name ends in "mask" or "labels".
 
     Example:
         >>> tx = gradtx.inject_hyperparams(gradtx.sgd)(learning_rate=1.0)
@@ -84,31 +80,25 @@ def inject_hyperparams(
     def build(*args: _P.args, **kwargs: _P.kwargs) -> Transformation:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        annotations = {name: p.annotation for name, p in signature.parameters.items()}
-        given: dict[str, Any] = {
-            k: v for k, v in bound.arguments.items() if k not in _variadic(signature)
+        parameters = signature.parameters
+        given = {
+            k: v for k, v in bound.arguments.items() if parameters[k].kind != _KEYWORDS
         } | kwargs
-        numbers: dict[str, Any] = {
-            name: value if callable(value) or is_traced(value) else float(value)
+        values = {
+            name: value if callable(value) or is_traced(value) else float(value)  # type: ignore[arg-type]
             for name, value in given.items()
-            if name not in static and _is_numeric(value, annotations.get(name))
+            if name not in static
+            and _is_numeric(name, value, getattr(parameters.get(name), "annotation", None))
         }
-        options = {name: value for name, value in given.items() if name not in numbers}
-        with jax.ensure_compile_time_eval():
-            first = {name: value_at(value, jnp.int32(0)) for name, value in numbers.items()}
-        inner = inner_factory(**options, **first)  # type: ignore[call-arg]
-        with blame("inject_hyperparams"):
-            stage = Injected(
-                name="inject_hyperparams",
-                numbers=numbers,
-                options=tuple(options.items()),
-                inner=stages_of(inner),
-                factory=inner_factory,
-            )
-            return assemble([stage], stage.name)
+        others = tuple((name, value) for name, value in given.items() if name not in values)
+        scheduled = tuple(name for name, value in values.items() if callable(value))
+        return lift_tree(
+            _inject_hyperparams,
+            kind="gradient",
+            build_inner=_build,
+            scalars={"hyperparams": _first_values},
+            values=values,
+            _factory=_Factory(inner_factory, others, scheduled),
+        )
 
     return build
-
-
-def _variadic(signature: inspect.Signature) -> list[str]:
-    return [name for name, p in signature.parameters.items() if p.kind is p.VAR_KEYWORD]

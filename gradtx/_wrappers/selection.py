@@ -5,10 +5,12 @@ from typing import Any
 
 import optax
 
-from gradtx._core.stage import Role, Stage
-from gradtx._core.transformation import stages_of, transformation
+from gradtx._core.pairs import stages_of
+from gradtx._core.stage import Stage
+from gradtx._core.transformation import transformation
 from gradtx._inputs.checks import InputError
 from gradtx._inputs.masks import Labels, Mask, Selection, selecting
+from gradtx._routing.routing import Router, Routing
 
 
 @transformation
@@ -16,7 +18,8 @@ def masked(tx: optax.GradientTransformation, mask: Mask) -> list[Stage]:
     """Applies `tx` to the leaves in `mask` alone. The others hold no state for it.
 
     Round a stage such as clipping, the others pass through unchanged. Round a whole optimizer they
-    stay put, unless another optimizer in the same `gradtx.chain` takes them.
+    stay put, unless another optimizer in the same `gradtx.chain` takes them. If that turns on a
+    stage whose kind is not known, such as one of Optax's, an error asks you to `declare` it.
 
     Args:
         tx: Any transformation.
@@ -24,11 +27,6 @@ def masked(tx: optax.GradientTransformation, mask: Mask) -> list[Stage]:
     """
     selections = selecting(mask)
     return [stage.restricted(selections) for stage in stages_of(tx)]
-
-
-class Freeze(Stage):
-    def has_state(self) -> bool:
-        return False
 
 
 @transformation
@@ -42,7 +40,7 @@ def freeze(tx: optax.GradientTransformation, mask: Mask) -> list[Any]:
         >>> tx = gradtx.freeze(gradtx.adamw(1e-3), "!*lora*")  # Train the adapters alone.
     """
     selections = selecting(False if mask is None else mask)
-    return [tx, Freeze(name="freeze", selections=selections, role=Role.FREEZE)]
+    return [tx, Stage("freeze", "freeze", "gradient", selections=selections)]
 
 
 @transformation
@@ -66,4 +64,29 @@ def partition(transforms: Mapping[Any, optax.GradientTransformation], labels: An
         stage.restricted((Selection(labelling, name),), str(name))
         for name in names
         for stage in stages_of(transforms[name])
+    ]
+
+
+@transformation
+def route_matrices(
+    matrices: optax.GradientTransformation,
+    others: optax.GradientTransformation,
+    routing: Routing = None,
+) -> list[Stage]:
+    """Gives hidden weight matrices one transformation, and all other leaves another.
+
+    The others are embeddings, output heads, biases and gains, stacked or not. Convolutions, Flax's
+    attention kernels and stacks of layers are matrices. `describe` shows how a model is read.
+
+    Args:
+        matrices: For hidden matrices. The matrix stages in it follow `routing` too.
+        others: For the rest.
+        routing: Overrides: a dict from path globs to "adamw" (the rest), "matrix" (the last two
+            axes), "conv" or a `MatrixAxes`. The first match counts.
+    """
+    router = Router.of(routing)
+    return [
+        stage.restricted((Selection(router, is_matrix),))
+        for is_matrix, tx in ((True, matrices), (False, others))
+        for stage in stages_of(tx)
     ]

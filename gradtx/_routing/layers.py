@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
 from gradtx._inputs.leaves import TreeDef, lineage
-from gradtx._matrix.axes import MatrixAxes, matrix_shape
+from gradtx._routing.axes import MatrixAxes, matrix_shape
 
 Shape: TypeAlias = tuple[int, ...]
 UNSETTLED = MatrixAxes((), ())

@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 
 from gradtx._inputs.leaves import lineage
-from gradtx._matrix.axes import MatrixAxes
-from gradtx._matrix.layers import (
+from gradtx._routing.axes import MatrixAxes
+from gradtx._routing.layers import (
     EMBEDDING,
     WEIGHT_NAMES,
     Model,

@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 from gradtx._inputs.checks import InputError
 from gradtx._inputs.leaves import Leaves, TreeDef, paths_of
 from gradtx._inputs.masks import first_match
-from gradtx._matrix.axes import MatrixAxes, fits
-from gradtx._matrix.heads import output_heads
-from gradtx._matrix.layers import Model, Shape, Weight, fans_of, owners, plain_axes
+from gradtx._routing.axes import MatrixAxes, fits
+from gradtx._routing.heads import output_heads
+from gradtx._routing.layers import Model, Shape, Weight, fans_of, owners, plain_axes
 
 Routing: TypeAlias = Mapping[str, str | MatrixAxes] | None
 """Path globs, each with "adamw", "matrix", "conv" or a `MatrixAxes`. The first match counts."""

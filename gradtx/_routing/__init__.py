@@ -1,0 +1,1 @@
+"""Which leaves of a model are hidden matrices, and how each lies."""
