@@ -3,13 +3,17 @@ VENV ?= .venv
 RESULTS ?= build/survey.csv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint check-install notebooks reference bench bench-matrix bench-steps bench-training bench-storage bench-sharded
+.PHONY: demo test test-all lint check-install notebooks reference bench bench-matrix bench-steps bench-training bench-storage bench-sharded
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m gradtx.demo
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -n auto --dist worksteal
+	$(BIN)/python -m pytest -q -n auto --dist worksteal -m "not full"
+
+# Every optimizer through every sweep, and more random nestings.
+test-all: $(VENV)/.dev
+	NESTINGS=$${NESTINGS:-400} $(BIN)/python -m pytest -q -n auto --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

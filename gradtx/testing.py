@@ -10,8 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from gradtx._core.kinds import ends_in_step
+from gradtx._core.pairs import chain_of, stages_of
+from gradtx._core.stage import walk
 from gradtx._core.updates import apply_updates
 from gradtx._inputs.leaves import Tree
+from gradtx._stages.clipping import global_norm
 
 __all__ = ["check_transformation"]
 
@@ -57,11 +61,9 @@ def _check_steps(tx: Any, params: Tree, tolerance: float) -> None:
         params, state = apply_updates(params, updates), new
 
 
-def _check_descent(tx: Any, params: Tree, steps: int) -> None:
+def _loss_ratio(tx: Any, params: Tree, steps: int) -> float:
+    """What a quadratic falls to, as a share of its start."""
     target = _noise(params, 10)
-
-    def loss(params: Tree) -> Any:
-        return optax.tree.norm(optax.tree.sub(params, target), squared=True) / 2
 
     def step(carry: Any, _: None) -> Any:
         params, state = carry
@@ -69,11 +71,24 @@ def _check_descent(tx: Any, params: Tree, steps: int) -> None:
         return (apply_updates(params, updates), state), None
 
     (final, _), _ = jax.lax.scan(step, (params, tx.init(params)), length=steps)
-    if not loss(final) < 0.99 * loss(params):
-        raise AssertionError(
-            f"it does not descend: in {steps} steps a quadratic went from {loss(params):.4g} to "
-            f"{loss(final):.4g}. For a stage without a learning rate, pass descends=False."
+    before, after = (global_norm(optax.tree.sub(x, target)) for x in (params, final))
+    return float(after / before) ** 2
+
+
+def _check_kind(tx: Any, params: Tree, steps: int, is_step: bool) -> None:
+    """A step points against a steady gradient, and an edited gradient along it."""
+
+    def step(state: Any, _: None) -> Any:
+        updates, state = tx.update(params, state, params)
+        pairs = zip(
+            *(jax.tree.leaves(optax.tree.cast(x, complex)) for x in (updates, params)), strict=True
         )
+        return state, sum(jnp.vdot(a, b).real for a, b in pairs)
+
+    slope = float(jax.lax.scan(step, tx.init(params), length=steps)[1].sum())
+    if slope and is_step == (slope > 0):
+        declared, found = ("a step", "along") if is_step else ("an edit of the gradient", "against")
+        raise AssertionError(f"it is declared as {declared}, but points {found} the gradient.")
 
 
 def check_transformation(
@@ -87,8 +102,8 @@ def check_transformation(
     """Raises an `AssertionError` that names the first promise that `tx` breaks.
 
     It checks that `init` and `update` are pure, that `jit` changes nothing, that the state keeps
-    its structure, shapes and dtypes, that updates are finite and have their parameter's dtype, and
-    that `tx` descends a quadratic.
+    its structure, shapes and dtypes, that updates are finite and have their parameter's dtype, that
+    `tx` is of the kind that its stages declare, and that it descends a quadratic.
 
     Args:
         tx: Any `(init, update)` pair.
@@ -97,14 +112,21 @@ def check_transformation(
         steps: The number of steps that it has for that.
         tolerance: How far `jit` may move an update, as a share of the largest.
     """
+    is_step = ends_in_step(walk(stages_of(tx)))
     if params is None:
         params = _noise(
             {"hidden": {"kernel": jnp.ones((6, 4), "f4"), "bias": jnp.ones(4, "f4")}}, 9
         )
         _check_steps(tx, params, tolerance)
-        # Rounding can move a step on narrow weights by a whole unit in their last place.
-        _check_steps(tx, optax.tree.cast(params, jnp.bfloat16), 1.0)
+        if is_step is not None or not chain_of(tx):  # An undeclared chain refuses narrow weights.
+            # Rounding can move a step on them by a whole unit in their last place.
+            _check_steps(tx, optax.tree.cast(params, jnp.bfloat16), 1.0)
     else:
         _check_steps(tx, params, tolerance)
-    if descends:
-        _check_descent(tx, params, steps)
+    if is_step is not None:
+        _check_kind(tx, params, steps, is_step)
+    if descends and not (ratio := _loss_ratio(tx, params, steps)) < 0.99:
+        raise AssertionError(
+            f"it does not descend: {steps} steps took a quadratic to {ratio:.4g} times its first "
+            "value. For a stage without a learning rate, pass descends=False."
+        )

@@ -5,6 +5,8 @@ from hypothesis import settings
 from gradtx import _cpu
 
 jax.config.update("jax_num_cpu_devices", 16)
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_check_tracer_leaks", False)
 settings.register_profile("quick", max_examples=20, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 

@@ -137,6 +137,15 @@ OPTIMIZERS = {
     "shampoo": Entry(gradtx.shampoo),
 }
 
-each_optimizer = pytest.mark.parametrize("entry", OPTIMIZERS.values(), ids=OPTIMIZERS)
-STATEFUL = {name: entry for name, entry in OPTIMIZERS.items() if name != "sign_sgd"}
-each_stateful_optimizer = pytest.mark.parametrize("entry", STATEFUL.values(), ids=STATEFUL)
+DIFFERENT = {"sgd", "adamw", "adafactor", "prodigy", "schedule_free_adamw", "muon", "soap"}
+"""These differ in what they ask of the engine. Its sweeps take the rest under `make test-all`."""
+
+
+def sweep(entries):
+    marks = {name: () if name in DIFFERENT else pytest.mark.full for name in entries}
+    cases = [pytest.param(entry, id=name, marks=marks[name]) for name, entry in entries.items()]
+    return pytest.mark.parametrize("entry", cases)
+
+
+each_optimizer = sweep(OPTIMIZERS)
+each_stateful_optimizer = sweep({k: entry for k, entry in OPTIMIZERS.items() if k != "sign_sgd"})

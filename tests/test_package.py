@@ -1,5 +1,7 @@
 """What a user of the installed package relies on."""
 
+import ast
+import graphlib
 import re
 import subprocess
 import sys
@@ -38,10 +40,26 @@ def test_a_users_code_type_checks_and_mistakes_do_not(tmp_path):
     assert status == 0, report + errors
 
 
-def test_folders_import_only_from_those_above_them_in_the_architecture_table():
-    order = re.findall(r"^\| `(_\w+)/`", (TOP / "docs/architecture.md").read_text(), re.MULTILINE)
-    files = list(TOP.glob("gradtx/_*/*.py"))
-    assert {file.parent.name for file in files} == {*order}
-    for file in files:
-        imported = re.findall(r"from gradtx\.(_\w+)", file.read_text())
-        assert {*imported} <= {*order[: order.index(file.parent.name) + 1]}, file
+def imports():
+    """The modules of the package that each of its modules imports."""
+    files = {".".join(x.relative_to(TOP).with_suffix("").parts): x for x in TOP.glob("gradtx/_*/*.py")}
+    files["gradtx._cpu"], found = TOP / "gradtx/_cpu.py", {}
+    for name, file in files.items():
+        nodes = [x for x in ast.walk(ast.parse(file.read_text())) if isinstance(x, ast.ImportFrom)]
+        named = {y for x in nodes for y in (x.module, *(f"{x.module}.{a.name}" for a in x.names))}
+        found[name] = named & files.keys()
+    return found
+
+
+def test_imports_follow_the_architecture_table_and_have_no_cycle():
+    text = (TOP / "docs/architecture.md").read_text()
+    order, graph = re.findall(r"^\| `(_\w+)(?:/|\.py)`", text, re.MULTILINE), imports()
+    assert {name.split(".")[1] for name in graph} == {*order}
+    for name in graphlib.TopologicalSorter(graph).static_order():
+        depths = [order.index(module.split(".")[1]) for module in (name, *graph[name])]
+        assert depths[0] == max(depths), name
+
+
+def test_built_in_stages_are_made_by_the_public_forms():
+    makers = [x.name for x in TOP.glob("gradtx/**/*.py") if re.search(r"\bStage\(", x.read_text())]
+    assert sorted(makers) == ["ends.py", "lift.py", "pairs.py", "selection.py"]

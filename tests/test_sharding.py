@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 import gradtx
 from tests.frameworks import KEY, import_nnx
 from tests.helpers import at, first_update, nbytes, random_tree, run, step
-from tests.registry import OPTIMIZERS
+from tests.registry import OPTIMIZERS, each_optimizer
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 each_kind = pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=["auto", "explicit"])
@@ -72,12 +72,12 @@ def assert_same_result(tx, kind, shape, tolerance):
     return state, tx.init(params)
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@each_optimizer
 @pytest.mark.parametrize(
     ("kind", "shape"), [(AUTO, (2, 2)), (EXPLICIT, (4, 1))], ids=["auto", "explicit"]
 )
-def test_every_optimizer_gives_the_single_device_result(x64, name, kind, shape):
-    state, first = assert_same_result(OPTIMIZERS[name].with_moments(), kind, shape, 1e-5)
+def test_every_optimizer_gives_the_single_device_result(x64, entry, kind, shape):
+    state, first = assert_same_result(entry.with_moments(), kind, shape, 1e-5)
     assert_same_sharding(state, first)
 
 

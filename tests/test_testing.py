@@ -36,6 +36,9 @@ BROKEN = [
     (mapping(jnp.sqrt), "not finite"),
     (mapping(lambda g: 0.01 * g), "does not descend"),
     (mapping(jnp.zeros_like), "does not descend"),
+    (gradtx.declare(optax.clip(1), "step"), "declared as a step, but points along"),
+    (gradtx.declare(optax.sgd(0.1), "gradient"), "declared as an edit .* points against"),
+    (gradtx.lift(lambda leaf, state: -leaf.direction, kind="before_step"), "points against"),
 ]
 
 

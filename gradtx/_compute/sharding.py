@@ -19,6 +19,18 @@ def mesh_of(x: Any) -> Any:
     return jax.typeof(x).sharding.mesh
 
 
+def computable(x: Any) -> Any:
+    """`x` in device memory and without `reduced` or `unreduced` axes, as arithmetic needs it."""
+    if not isinstance(x, jax.Array):
+        return x
+    typed = jax.typeof(x)
+    if typed.memory_space is jax.memory.Space.Host and is_traced(x):
+        x = jax.device_put(x, jax.memory.Space.Device)
+    if (spec := typed.sharding.spec).reduced or spec.unreduced:
+        x = jax.sharding.reshard(x, NamedSharding(mesh_of(x), PartitionSpec(*spec.partitions)))
+    return x
+
+
 def zeros_like(param: Array, dtype: Any) -> Array:
     """Zeros that are sharded as `param` is."""
     zeros = jnp.zeros_like(param, dtype=dtype)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from gradtx._compute.sharding import onto_mesh
+from gradtx._compute.sharding import computable, onto_mesh, sharded_like, spec_of
 from gradtx._core.chain import check_state, init_chain, run_chain
 from gradtx._core.leaf import Leaf, Signal
 from gradtx._core.pairs import Chain
@@ -24,6 +24,7 @@ from gradtx._precision.rounding import cast, compute_dtype, is_inexact, widen
 
 def plan_for(chain: Chain, tree: Tree) -> Plan:
     leaves = Leaves(tree)
+    leaves.arrays = list(map(computable, leaves.arrays))
     if chain.is_series:
         leaves.arrays = [
             x if x is None or is_inexact(x.dtype) else cast(x, float) for x in leaves.arrays
@@ -61,7 +62,9 @@ def update(
 ) -> tuple[Tree, ChainState]:
     plan = plan_for(chain, grads if params is None else params)
     leaves, gradients = plan.leaves, _gradients(plan, grads, params)
-    signals = {i: Signal(gradients[i]) for i in plan.trained if gradients[i] is not None}
+    signals = {
+        i: Signal(computable(gradients[i])) for i in plan.trained if gradients[i] is not None
+    }
     check_state(chain.stages, state)
     exact = [None] * len(leaves)
     if state.exact is not None and len(leaves):
@@ -79,6 +82,9 @@ def update(
                 updates[i] = _no_update(param, gradients[i])
             elif params is not None and updates[i].shape != param.shape:
                 check_fit(f"the gradient for {leaves.paths[i]!r}", param, updates[i])
+            if isinstance(given := unbox(leaves.raw[i]), jax.Array) and given is not param:
+                is_reduced = spec_of(given).reduced
+                updates[i] = sharded_like(updates[i], given) if is_reduced else updates[i]
     return leaves.tree(updates, boxed=True), state
 
 
