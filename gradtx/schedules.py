@@ -227,7 +227,8 @@ class _Joined:
             # Each part counts in whole steps from 0, and is not asked about times before that.
             whole = isinstance(boundary, float) and boundary.is_integer() and boundary < 2**31
             since = (step if whole else _as_float(step)) - (int(boundary) if whole else boundary)
-            value = jnp.where(since < 0, value, _as_float(schedule(since * (since > 0))))
+            own = max(since, 0) if isinstance(since, int) else jnp.maximum(since, 0)
+            value = jnp.where(since < 0, value, _as_float(schedule(own)))
         return value
 
     def __repr__(self) -> str:

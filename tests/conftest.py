@@ -1,4 +1,5 @@
 import jax
+import optax
 import pytest
 from hypothesis import settings
 
@@ -9,6 +10,17 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_check_tracer_leaks", False)
 settings.register_profile("quick", max_examples=20, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+# Optax's Adam does not run under strict promotion, and many tests compare with it.
+optax.tree.bias_correction = jax.numpy_dtype_promotion("standard")(optax.tree.bias_correction)
+
+
+@pytest.fixture
+def lenient():
+    """For tests of other code that does not run under strict promotion."""
+    with jax.numpy_dtype_promotion("standard"):
+        yield
 
 
 @pytest.fixture

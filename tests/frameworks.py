@@ -19,6 +19,10 @@ def import_nnx():
     return pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
+def inputs(dtype):
+    return X.astype(dtype)
+
+
 def loss_of(logits):
     return optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), Y).mean()
 
@@ -41,7 +45,9 @@ def train_nnx(tx, steps, dtype=jnp.float32, width=32):
 
     @nnx.jit
     def step(model, optimizer):
-        loss, grads = nnx.value_and_grad(lambda m: loss_of(m.head(nnx.relu(m.hidden(X)))))(model)
+        loss, grads = nnx.value_and_grad(
+            lambda m: loss_of(m.head(nnx.relu(m.hidden(inputs(dtype)))))
+        )(model)
         optimizer.update(model, grads)
         return loss
 
@@ -61,12 +67,14 @@ def train_linen(tx, steps, dtype=jnp.float32, width=32):
 
     @jax.jit
     def step(state):
-        loss, grads = jax.value_and_grad(lambda p: loss_of(state.apply_fn({"params": p}, X)))(
-            state.params
-        )
+        loss, grads = jax.value_and_grad(
+            lambda p: loss_of(state.apply_fn({"params": p}, inputs(dtype)))
+        )(state.params)
         return state.apply_gradients(grads=grads), loss
 
-    state = TrainState.create(apply_fn=Net().apply, params=Net().init(KEY, X)["params"], tx=tx)
+    state = TrainState.create(
+        apply_fn=Net().apply, params=Net().init(KEY, inputs(dtype))["params"], tx=tx
+    )
     state, losses = repeat_step(step, state, steps)
     return state.params, state.opt_state, losses
 
@@ -78,12 +86,14 @@ def train_haiku(tx, steps, dtype=jnp.float32, width=32):
     @jax.jit
     def step(carry):
         params, state = carry
-        loss, grads = jax.value_and_grad(lambda p: loss_of(net.apply(p, None, X)))(params)
+        loss, grads = jax.value_and_grad(lambda p: loss_of(net.apply(p, None, inputs(dtype))))(
+            params
+        )
         updates, state = tx.update(grads, state, params)
         return (optax.apply_updates(params, updates), state), loss
 
     net = hk.transform(forward)
-    params = net.init(KEY, X.astype(dtype))
+    params = net.init(KEY, inputs(dtype))
     carry, losses = repeat_step(step, (params, tx.init(params)), steps)
     return *carry, losses
 
@@ -109,7 +119,9 @@ def train_equinox(tx, steps, dtype=jnp.float32, width=32):
     @eqx.filter_jit
     def step(tx, carry):
         model, state = carry
-        loss, grads = eqx.filter_value_and_grad(lambda m: loss_of(jax.vmap(m)(X)))(model)
+        loss, grads = eqx.filter_value_and_grad(lambda m: loss_of(jax.vmap(m)(inputs(dtype))))(
+            model
+        )
         updates, state = tx.update(grads, state, eqx.filter(model, eqx.is_array))
         return (eqx.apply_updates(model, updates), state), loss
 

@@ -75,7 +75,7 @@ OPTIMIZERS = {
         gradtx.ademamix,
         0.05,
         optax.contrib.ademamix,
-        (ADAM | DECAY | {"b3": 0.9, "alpha": lambda step: 1.0 * step},),
+        (ADAM | DECAY | {"b3": 0.9, "alpha": lambda step: step.astype(float)},),
     ),
     "adagrad": Entry(
         gradtx.adagrad, 0.1, optax.adagrad, ({"initial_accumulator_value": 0, "eps": 0.1},)

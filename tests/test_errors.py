@@ -102,7 +102,7 @@ def test_optax_dtype_arguments_point_to_storage():
     [
         (with_bias(jnp.ones((8, 2))), r"'encoder/bias' has shape \(8, 2\), .* \(2,\). Average"),
         (with_bias(1.0), r"'encoder/bias' has shape \(\), but"),
-        (with_bias(jnp.ones(2) * 1j), "'encoder/bias' is complex64"),
+        (with_bias(jnp.full(2, 1j)), "'encoder/bias' is complex64"),
         (with_bias({"x": jnp.ones(2)}), "'encoder/bias' is .* not an array"),
         ({"encoder": {"bias": jnp.ones(2)}}, "gradient tree .* nothing for 'encoder/kernel'"),
         (PARAMS | {"extra": jnp.ones(1)}, "gradient tree .* have no 'extra'"),

@@ -22,7 +22,7 @@ def test_trains_as_optax_does(train):
     def losses(library):
         adamw = library.adamw(0.03, weight_decay=0.1, mask=is_matrix if library is gradtx else None)
         if library is optax:  # Optax takes an Equinox mask for a function, so decay by hand.
-            decay = optax.stateless_with_tree_map(lambda u, p: u + 0.1 * p * (p.ndim > 1))
+            decay = optax.stateless_with_tree_map(lambda u, p: u + 0.1 * (p.ndim > 1) * p)
             adamw = optax.chain(optax.scale_by_adam(), decay, optax.scale(-0.03))
         return train(library.chain(library.clip_by_global_norm(0.2), adamw), 60)[2]
 
@@ -59,6 +59,6 @@ def test_an_equinox_mask_is_a_tree_although_it_is_callable():
 def test_checkpoint_from_a_constant_rate_continues_under_a_schedule():
     params, series = random_tree(0), random_tree(1, steps=3)
     _, state, _ = run(gradtx.sgd(0.1), params, series)
-    scheduled = gradtx.sgd(lambda step: 1.0 * step)
+    scheduled = gradtx.sgd(lambda step: step.astype(float))
     restored = serialization.from_bytes(scheduled.init(params), serialization.to_bytes(state))
     np.testing.assert_allclose(scheduled.update(params, restored)[0]["gain"], -3 * params["gain"])

@@ -11,7 +11,7 @@ import gradtx
 from tests.frameworks import each_framework
 from tests.helpers import first_update, random_tree, repeat, run, step
 
-INNER = gradtx.chain(gradtx.clip_by_global_norm(1), gradtx.adam(lambda count: 1.0 + count))
+INNER = gradtx.chain(gradtx.clip_by_global_norm(1), gradtx.adam(lambda count: 1 + count))
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ INNER = gradtx.chain(gradtx.clip_by_global_norm(1), gradtx.adam(lambda count: 1.
         ),
     ],
 )
-def test_metrics_under_jit_through_any_nesting(tx, expected):
+def test_metrics_under_jit_through_any_nesting(lenient, tx, expected):
     grads = {"a": jnp.array(3.0), "b": jnp.array(4.0)}
     state = run(tx, grads, repeat(grads, 4))[1]
     assert jax.jit(gradtx.metrics)(state) == {"grad_norm": 5} | expected
@@ -126,7 +126,9 @@ HALF = gradtx.sgd(0.5)
     "tx",
     [
         gradtx.chain(HALF, gradtx.scale(0.25)),
-        gradtx.chain(gradtx.skip_nonfinite(HALF), gradtx.scale(lambda count: count / 12)),
+        gradtx.chain(
+            gradtx.skip_nonfinite(HALF), gradtx.scale(lambda count: count.astype(float) / 12)
+        ),
         gradtx.chain(gradtx.accumulate(HALF, 2), gradtx.scale(0.5), gradtx.scale(0.5)),
     ],
 )

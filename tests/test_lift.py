@@ -37,7 +37,7 @@ def make(decay=0.5, gain=2.0):
 def test_rule_is_lifted_to_a_mixed_tree():
     params = {"w": jnp.ones((2, 3), jnp.bfloat16), "ids": jnp.arange(2)}
     series = {"w": jnp.ones((2, 2, 3)), "ids": None}
-    _, state, updates = run(make(gain=lambda step: 2.0 + 2 * step), params, series)
+    _, state, updates = run(make(gain=lambda step: 2 + 2 * step), params, series)
     np.testing.assert_array_equal(updates["w"][:, 0, 0], [1, 4])
     np.testing.assert_array_equal(updates["ids"], 0)
     kept = state.stages["0_row_momentum"]
@@ -120,7 +120,10 @@ def newton(leaf, state, curvature, mode, damping):
 
 
 def test_extra_arguments_are_shared_or_split_by_leaf():
-    tx, ones = gradtx.lift(newton, extra_args=["curvature", "mode", "damping"]), {"a": 1.0, "b": 1.0}
+    tx, ones = (
+        gradtx.lift(newton, extra_args=["curvature", "mode", "damping"]),
+        {"a": 1.0, "b": 1.0},
+    )
     extra = {"curvature": {"a": 1.0, "b": 3.0}, "mode": "on", "damping": 1.0}
     assert tx.update(ones, tx.init(ones), **extra)[0] == {"a": -0.5, "b": -0.25}
     with pytest.raises(ValueError, match=r"newton needs curvature. Call update\(.*curvature="):

@@ -25,7 +25,7 @@ WRAPPERS = {
 
 
 @pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
-def test_ours_inside_optax(wrap):
+def test_ours_inside_optax(lenient, wrap):
     params, series = random_tree(0), random_tree(1, steps=9)
     ours, theirs = (run(wrap(make), params, series)[0] for make in (gradtx.adamw, optax.adamw))
     chex.assert_trees_all_close(ours, theirs, atol=2e-5)
@@ -129,7 +129,7 @@ def test_private_aggregation_takes_per_example_gradients():
             first_update(wrong, params, series)
 
 
-def test_lookahead_is_refused_with_its_remedy():
+def test_lookahead_is_refused_with_its_remedy(lenient):
     params = optax.LookaheadParams.init_synced({"w": jnp.ones(2)})
     with pytest.raises(ValueError, match="Put it outermost"):
         first_update(gradtx.chain(optax.lookahead(gradtx.sgd(1), 1, 0.5)), params, params.fast)

@@ -42,7 +42,9 @@ def test_a_users_code_type_checks_and_mistakes_do_not(tmp_path):
 
 def imports():
     """The modules of the package that each of its modules imports."""
-    files = {".".join(x.relative_to(TOP).with_suffix("").parts): x for x in TOP.glob("gradtx/_*/*.py")}
+    files = {
+        ".".join(x.relative_to(TOP).with_suffix("").parts): x for x in TOP.glob("gradtx/_*/*.py")
+    }
     files["gradtx._cpu"], found = TOP / "gradtx/_cpu.py", {}
     for name, file in files.items():
         nodes = [x for x in ast.walk(ast.parse(file.read_text())) if isinstance(x, ast.ImportFrom)]

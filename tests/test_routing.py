@@ -68,7 +68,7 @@ def test_linen_transformer(scanned, bias, tied):
 
 
 @pytest.mark.parametrize("make", [gradtx.muon, gradtx.soap, gradtx.shampoo])
-def test_stacking_layers_does_not_change_their_updates(x64, make):
+def test_stacking_layers_does_not_change_their_updates(lenient, x64, make):
     body = jax.eval_shape(Transformer(2).init, KEY, TOKENS)["params"]["body"]
     shapes = jax.tree.map(lambda x: x.shape, {"mix": body["mix"], "norm": body["LayerNorm_0"]})
     params, series = tree_of(shapes), random_tree(1, steps=4, shapes=shapes)

@@ -57,7 +57,7 @@ CASES = {
 def test_rule_follows_its_definition(x64, tx, expected, dtype, tolerance):
     _, _, updates = run(tx, jnp.zeros(5, dtype), jnp.asarray(G, dtype))
     size = np.abs(expected).max(0)
-    np.testing.assert_allclose(updates / size, expected / size, atol=tolerance)
+    np.testing.assert_allclose(np.float64(updates) / size, expected / size, atol=tolerance)
 
 
 def test_adamw_decays_the_weights_outside_the_moments(x64):
@@ -100,7 +100,7 @@ def test_ewa_takes_plain_integers():
 
 
 def test_bias_correction_stays_right_when_the_decay_changes():
-    tx = gradtx.ewa(lambda step: 0.99 - 0.5 / (step + 1))
+    tx = gradtx.ewa(lambda step: 0.99 - 0.5 / (step.astype(float) + 1))
     np.testing.assert_allclose(run(tx, 0.0, jnp.full(50, 3.0))[2], 3.0, rtol=1e-6)
 
 
@@ -131,7 +131,7 @@ def test_cautious_keeps_the_entries_that_agree_with_the_gradient(x64):
 
 @pytest.mark.parametrize("shape", [(160, 130), (131, 137), (3, 128, 140)])
 @pytest.mark.parametrize("name", ["lamb", "adafactor"])
-def test_leaf_norms_on_large_leaves_equal_optax(x64, name, shape):
+def test_leaf_norms_on_large_leaves_equal_optax(lenient, x64, name, shape):
     params, series = random_tree(0, shapes=shape), random_tree(1, steps=5, shapes=shape)
     ours, theirs = (run(getattr(lib, name)(0.1), params, series)[0] for lib in (gradtx, optax))
     np.testing.assert_allclose(ours, theirs, atol=1e-10)

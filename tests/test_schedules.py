@@ -25,7 +25,7 @@ CALLS = [
 
 
 @pytest.mark.parametrize(("name", "args"), CALLS)
-def test_equals_optax_and_is_a_value(x64, name, args):
+def test_equals_optax_and_is_a_value(lenient, x64, name, args):
     ours = getattr(gradtx, name)(*args)
     np.testing.assert_allclose(ours(STEPS), getattr(optax, name)(*args)(STEPS), atol=1e-12)
     assert len({ours, pickle.loads(pickle.dumps(ours)), getattr(gradtx, name)(*args)}) == 1

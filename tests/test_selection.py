@@ -85,7 +85,7 @@ def test_each_way_to_choose_leaves(mask):
         (partition({0: sgd(2), 1: gradtx.scale(-1)}, {"*/bias": 1, "*": 0}), [-1, -2, -2]),
     ],
 )
-def test_left_out_leaves_pass_through_stages_and_stay_put_under_optimizers(tx, expected):
+def test_left_out_leaves_pass_through_stages_and_stay_put_under_optimizers(lenient, tx, expected):
     assert steps(tx) == expected
 
 

@@ -29,7 +29,8 @@ def test_equals_optax_over_100_steps(x64, entry, settings):
     params, series = random_tree(0), random_tree(1, steps=100)
     series = optax.tree.add(series, repeat(random_tree(2), 100))  # A steady part, as in training.
     ours = run(entry.make(rate, **settings), params, series)[2]
-    theirs = run(entry.oracle(rate, **settings), params, series)[2]
+    with jax.numpy_dtype_promotion("standard"):
+        theirs = run(entry.oracle(rate, **settings), params, series)[2]
     chex.assert_trees_all_close(ours, theirs, rtol=1e-8, atol=1e-12)
 
 
@@ -40,7 +41,9 @@ def test_complex_gradients_follow_optax(x64, name):
     entry, params, series = OPTIMIZERS[name], random_tree(0, complex), random_tree(1, complex, 20)
     ours = gradtx.chain(gradtx.clip_by_global_norm(3.0), entry.make(0.1))
     theirs = optax.chain(optax.clip_by_global_norm(3.0), entry.oracle(0.1))
-    chex.assert_trees_all_close(run(ours, params, series)[0], run(theirs, params, series)[0])
+    with jax.numpy_dtype_promotion("standard"):
+        expected = run(theirs, params, series)[0]
+    chex.assert_trees_all_close(run(ours, params, series)[0], expected)
 
 
 @each_optimizer

@@ -1,5 +1,6 @@
 """One leaf on its way through a run of rules."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ from gradtx._core.stage import Definition
 from gradtx._core.state import State, leaf_state, open_slot
 from gradtx._inputs.checks import InputError
 from gradtx._precision.compensation import exact_weight
-from gradtx._precision.rounding import cast, compute_dtype, is_inexact, real_dtype, widen
+from gradtx._precision.rounding import cast, compute_dtype, real_dtype, widen
 from gradtx._routing.axes import MatrixAxes, as_leaf, as_matrices
 
 
@@ -203,7 +204,10 @@ def apply_rules(
             idle_axes,
         )
         settings = jax.tree.map(lambda x: _in_precision(x, dtype), own.settings | item.extra[k])
-        result = definition.function(leaf, state, **settings, **dict(definition.static_settings))
+        with _promotion(dtype):
+            result = definition.function(
+                leaf, state, **settings, **dict(definition.static_settings)
+            )
         written.append(state._stored)
         if rule.reduces:
             return result, written
@@ -229,8 +233,10 @@ def _open(rule: Rule, stored: Any, like: Array, count: Array, gate: Any, replay:
     return leaf_state(stored, formats, count, gate, replay or None)
 
 
+def _promotion(dtype: Any) -> Any:
+    """Real settings may meet a complex leaf, which loses nothing, even under strict promotion."""
+    return jax.numpy_dtype_promotion("standard") if dtype.kind == "c" else contextlib.nullcontext()
+
+
 def _in_precision(x: Any, dtype: Any) -> Any:
-    """A float setting in the precision of the leaf. It is weak beside a complex one."""
-    if not is_inexact(jnp.result_type(x)) or jnp.iscomplexobj(x):
-        return x
-    return cast(x, real_dtype(dtype))
+    return cast(x, real_dtype(dtype)) if jnp.issubdtype(jnp.result_type(x), jnp.floating) else x
