@@ -120,7 +120,7 @@ def norm_in_float64(arrays: tuple[Array, ...]) -> Array:
         # YNNPACK would want float16 widened first.
         return sums((terms,))[0] if group[0].dtype == jnp.float16 else terms.sum()
 
-    groups = collections.defaultdict(list)
+    groups: dict[Any, list[list[Array]]] = collections.defaultdict(list)
     for position, x in enumerate(arrays):  # Small leaves of one shape share a kernel.
         alike = groups[(x.shape, x.dtype) if x.size <= _SHARES_A_KERNEL else position]
         alike += [] if alike and len(alike[-1]) < 24 else [[]]

@@ -22,7 +22,8 @@ import jax, optax, gradtx
 from tests.registry import OPTIMIZERS
 rate = gradtx.warmup_cosine_decay_schedule(0, 1, 2, 10)
 for entry in OPTIMIZERS.values():
-    tx = gradtx.chain(optax.zero_nans(), gradtx.scale(rate), gradtx.inject_hyperparams(entry.make)(rate))
+    injected = gradtx.inject_hyperparams(entry.make)(rate)
+    tx = gradtx.chain(optax.zero_nans(), gradtx.scale(rate), injected)
     gradtx.skip_spikes(gradtx.average_params(gradtx.accumulate(gradtx.freeze(tx, "a"), 2)))
 jax.config.update("jax_num_cpu_devices", 3)  # An error once the backend has started.
 assert jax.device_count() == 3

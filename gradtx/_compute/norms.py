@@ -41,8 +41,7 @@ def tree_norm(arrays: Sequence[Array], axis_name: AxisName = None) -> Array:
     shrink = 2.0 ** -(jnp.finfo(dtype).maxexp // 2 + 6)  # After it, no sum of squares overflows.
 
     def sums(x: Array) -> Array:
-        parts = (x.real, x.imag) if jnp.iscomplexobj(x) else (x,)
-        parts = tuple(cast(part, dtype) for part in parts)
+        parts = [cast(p, dtype) for p in ((x.real, x.imag) if jnp.iscomplexobj(x) else (x,))]
         # Without the barrier, XLA may turn (xc)² into x²c² for a scalar.
         small = [lax.optimization_barrier(p * shrink) if x.size == 1 else p * shrink for p in parts]
         return jnp.stack([sum(square(part).sum() for part in both) for both in (parts, small)])

@@ -1,5 +1,6 @@
 """One update on its way down a chain: runs of rules, between stages that see the whole tree."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -12,15 +13,16 @@ from jax import Array, lax
 
 from gradtx._compute.arithmetic import tick
 from gradtx._compute.sharding import sharded_like
-from gradtx._core.decay import setting_at
-from gradtx._core.foreign import init_foreign, update_foreign
+from gradtx._core.decay import advance_decays
+from gradtx._core.foreign import update_foreign
+from gradtx._core.layout import inner_of, keyed
 from gradtx._core.leaf import Signal, both, multiply
-from gradtx._core.pairs import stages_of
+from gradtx._core.place import Call, Place
 from gradtx._core.plan import Plan
-from gradtx._core.run import Call, Place, advance_decays, run_rules
+from gradtx._core.run import run_rules
 from gradtx._core.signals import Signals, scaled, settle, shut
-from gradtx._core.stage import ChainState, Stage, key_of
-from gradtx._core.state import first_value, gated, scalar_state
+from gradtx._core.stage import ChainState, Stage
+from gradtx._core.state import gated, scalar_state
 from gradtx._inputs.checks import InputError, is_traced
 from gradtx._inputs.leaves import rebox, unbox
 
@@ -32,76 +34,12 @@ class Gate(NamedTuple):
     is_open: Array
 
 
-def init_chain(plan: Plan, stages: Sequence[Stage]) -> ChainState:
-    # Stages without state take part too, so that they can refuse these params now.
-    states = {key_of(k, stage): (stage, _init_stage(plan, stage)) for k, stage in enumerate(stages)}
-    kept = {key: state for key, (stage, state) in states.items() if stage.has_state}
-    return ChainState(jnp.zeros((), jnp.int32), kept)
-
-
-def _init_stage(plan: Plan, stage: Stage) -> Any:
-    leaves, definition, members = plan.leaves, stage.definition, plan.members(stage)
-    if stage.form == "foreign":
-        return init_foreign(plan, stage.pair, members)
-    axes = plan.axes(stage, members)
-    if not stage.has_state:
-        return None
-    settings = setting_at(stage.traced_settings, jnp.int32(0)) | dict(definition.static_settings)
-    state: dict[str, Any] = {key: jnp.zeros((), float) for key in stage.corrections.values()}
-    for name, first in stage.scalars.items():
-        first = first(**settings) if callable(first) else first
-        state[name] = jax.tree.map(lambda x: jnp.array(x, jnp.result_type(x)), first)
-    for name, slot in definition.slots:
-        state[name] = leaves.tree(
-            {i: first_value(slot, leaves, i, axes[i], definition.storage, settings) for i in axes}
-        )
-    if stage.inner is not None:
-        state["inner"] = init_chain(plan, _inner_of(stage, None, settings))
-    return state
-
-
-def _inner_of(stage: Stage, given: Any, settings: dict[str, Any]) -> Sequence[Stage]:
-    tx = stage.build_inner(**settings) if given is None and stage.build_inner else given
-    if tx is None:
-        return stage.inner or ()
-    return [inner.restricted(stage.selections, stage.label) for inner in stages_of(tx)]
-
-
-def _keyed(stages: Sequence[Stage]) -> dict[str, Stage]:
-    return {key_of(k, stage): stage for k, stage in enumerate(stages) if stage.form != "freeze"}
-
-
-def check_state(stages: Sequence[Stage], state: Any) -> None:
-    """Refuses a state that does not have the entries which `stages` keep."""
-    if not isinstance(state, ChainState):
-        raise InputError(
-            f"the state must be the ChainState that init returned, but is a "
-            f"{type(state).__name__}. Call update(grads, state, params), and restore "
-            "checkpoints into the result of init."
-        )
-    wanted = {key: stage for key, stage in _keyed(stages).items() if stage.has_state}
-    if wanted.keys() != state.stages.keys():
-        raise InputError(
-            f"the state belongs to another optimizer: it holds {sorted(state.stages)}, but "
-            f"this one keeps {sorted(wanted)}. Use the optimizer that made it."
-        )
-    for key, stage in wanted.items():
-        if stage.form != "foreign" and stage.entries != state.stages[key].keys():
-            raise InputError(
-                f"the state of {stage.name} holds {sorted(state.stages[key])}, not "
-                f"{sorted(stage.entries)}. It was made by another optimizer, or with other "
-                "settings: use those."
-            )
-        if stage.inner is not None:
-            check_state(stage.inner, state.stages[key]["inner"])
-
-
 def _places(plan: Plan, stages: Sequence[Stage], state: Any, wrapper: Place | None) -> list[Place]:
     address, around = (wrapper.address, wrapper.members) if wrapper else ((), plan.trained)
     count = jnp.asarray(state.count)
     return [
         Place(stage, (*address, key), state.stages.get(key, {}), count, plan.members(stage), around)
-        for key, stage in _keyed(stages).items()
+        for key, stage in keyed(stages).items()
     ]
 
 
@@ -136,6 +74,7 @@ def run_chain(
             if any(place.members & members and place.members - members for place in run):
                 signals = shut(signals, members, is_open)
 
+        new: list[Any]
         if _is_plain_scale(first):  # It waits as a factor, which a norm can see through.
             signals, new = scaled(signals, first.members, _factor(first)), [{}]
         elif first.stage.form == "rule":
@@ -183,24 +122,24 @@ def _is_plain_scale(place: Place) -> bool:
 
 
 def _factor(place: Place) -> Any:
-    (factor,) = setting_at(place.stage.traced_settings, place.count).values()
+    (factor,) = place.settings().values()
     return factor
 
 
 def _informed(place: Place, gates: Sequence[Gate], later: Sequence[Place]) -> Place:
     """`place` with its gate and, for a learning rate, the scales that the weights also feel."""
-    place = place._replace(gate=_gate_over(place.members, gates))
+    place = dataclasses.replace(place, gate=_gate_over(place.members, gates))
     if place.stage.definition.function is not multiply or not place.stage.has_state:
         return place
     scales = [other for other in later if other.stage.definition.function is multiply]
     factors = [_factor(other) for other in scales if other.members >= place.members]
-    return place._replace(later_scale=math.prod(factors)) if factors else place
+    return dataclasses.replace(place, later_scale=math.prod(factors)) if factors else place
 
 
 def _update_tree_stage(signals: Signals) -> tuple[Signals, dict[str, Any], Sequence[Stage]]:
     """What the stage hands on, its next state, and its inner stages for this update."""
     place, stage = signals._place, signals._place.stage
-    old, given = place.scalars(), setting_at(stage.traced_settings, place.count)
+    old, given = place.scalars(), place.settings()
     settings, scalars = advance_decays(given, old)
     state, static = scalar_state(scalars), dict(stage.definition.static_settings)
     extra = place.extra(signals._call)
@@ -208,7 +147,7 @@ def _update_tree_stage(signals: Signals) -> tuple[Signals, dict[str, Any], Seque
     if not isinstance(handed, Signals):
         raise InputError(f"{stage.name} must return its signals, not {handed!r}.")
     own = handed._place.state | gated(place.gate, state._stored, old)
-    return handed, own, _inner_of(stage, handed._inner, given | static)
+    return handed, own, inner_of(stage, handed._inner, given | static)
 
 
 def _branch(
@@ -216,12 +155,8 @@ def _branch(
 ) -> tuple[dict[int, Signal], dict[str, Any]]:
     """Runs `inner` on a moment, in its place. Returns the signals and the changed state."""
     assert handed._branch
-    call, place, given, (is_due, name) = (
-        handed._call,
-        handed._place,
-        handed._signals,
-        handed._branch,
-    )
+    call, place, given = handed._call, handed._place, handed._signals
+    is_due, name = handed._branch
     boxes = call.plan.leaves.split(place.state[name], "the state")
     moments = {i: unbox(boxes[i]) for i in place.members}
     # A leaf without a gradient now may have had one that the moment still holds.

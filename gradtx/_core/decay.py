@@ -81,6 +81,14 @@ def setting_at(setting: Any, count: Any) -> Any:
     return setting.at(count) if isinstance(setting, Decay) else value_at(setting, count)
 
 
+def advance_decays(settings: dict[str, Any], state: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The settings and the scalars, with each bias correction moved on by one step."""
+    names = [name for name in settings if getattr(settings[name], "bias_correction", False)]
+    names = [name for name in names if f"{name}_weight" in state]
+    decays = {name: settings[name].advance(state[f"{name}_weight"]) for name in names}
+    return settings | decays, state | {f"{name}_weight": x.weight for name, x in decays.items()}
+
+
 def split_settings(settings: dict[str, Any]) -> tuple[dict[str, Any], tuple[tuple[str, Any], ...]]:
     """The settings that may be traced, and those that shape the program."""
     kinds = float, jax.Array, Decay, dict

@@ -8,11 +8,12 @@ import optax
 from jax import Array
 
 from gradtx._compute.sharding import computable, onto_mesh, sharded_like, spec_of
-from gradtx._core.chain import check_state, init_chain, run_chain
+from gradtx._core.chain import run_chain
+from gradtx._core.layout import check_state, init_chain
 from gradtx._core.leaf import Leaf, Signal
 from gradtx._core.pairs import Chain
+from gradtx._core.place import Call, Place
 from gradtx._core.plan import Plan
-from gradtx._core.run import Call, Place
 from gradtx._core.signals import settle
 from gradtx._core.stage import ChainState, Definition, Stage, walk
 from gradtx._core.state import SlotFunction, State
@@ -76,7 +77,7 @@ def update(
         dtypes = {i: leaves.arrays[i].dtype for i in signals}
         if params is None and plan.ends_in_step is not False:  # They may be wider than a gradient.
             dtypes = {i: compute_dtype(dtype) for i, dtype in dtypes.items()}
-        updates = settle(signals, dtypes)
+        updates: dict[int, Any] = settle(signals, dtypes)
         for i, param in enumerate(leaves.arrays):
             if i not in updates:
                 updates[i] = _no_update(param, gradients[i])

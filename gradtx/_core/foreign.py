@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import optax
 
 from gradtx._core.leaf import Signal
+from gradtx._core.place import Call, Place
 from gradtx._core.plan import Plan
-from gradtx._core.run import Call, Place
 from gradtx._core.signals import settle
 from gradtx._core.state import gated
 from gradtx._inputs.leaves import Leaves, Tree, rebox, unbox

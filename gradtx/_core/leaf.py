@@ -53,7 +53,7 @@ class Shared(NamedTuple):
     """The values that a rule is given for all of its leaves."""
 
     settings: dict[str, Any]
-    count: Array
+    step: Array
     gate: Array | None
     key: Array | None
 
@@ -189,12 +189,12 @@ def apply_rules(
                 (gradient + alarm, None) if definition.momentum else (gradient, alarm)
             )
         gate = own.gate if definition.every_step else both(own.gate, live)
-        state = _open(rule, item.stored[k], direction, own.count, gate, replay and replay[k])
+        state = _open(rule, item.stored[k], direction, own.step, gate, replay and replay[k])
         leaf = Leaf(
             direction,
             direction if gradient is None else gradient,
             direction if signal.momentum is None else signal.momentum,
-            own.count,
+            own.step,
             True if live is None else live,
             rule.axes,
             definition.function.__name__.strip("_"),

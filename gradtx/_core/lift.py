@@ -165,7 +165,6 @@ def _outlined(stage: Stage) -> Stage:
 
     Schedules stand in as traced numbers, so that nothing rests on their first value.
     """
-    values, treedef = jax.tree.flatten(stage.traced_settings)
     outline: list[Stage] = []
 
     def untraced(inner: Stage) -> Stage:
@@ -175,7 +174,12 @@ def _outlined(stage: Stage) -> Stage:
 
     def build(number: Any) -> None:
         assert stage.build_inner
-        settings = setting_at(treedef.unflatten(number if callable(x) else x for x in values), 0)
+        settings = setting_at(
+            jax.tree.map(
+                lambda x: number if callable(x) else x, stage.traced_settings, is_leaf=callable
+            ),
+            0,
+        )
         tx = stage.build_inner(**settings, **dict(stage.definition.static_settings))
         outline.extend(map(untraced, stages_of(tx)))
 

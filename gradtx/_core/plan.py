@@ -85,8 +85,8 @@ class Plan:
                 for i in self._select(self._floats, stage.selections):
                     taken[i].append(position)
             paths = collections.defaultdict(list)
-            for i, path in taken.items():
-                paths[tuple(path)].append(i)
+            for i, positions in taken.items():
+                paths[tuple(positions)].append(i)
         paths = {p: xs for p, xs in paths.items() if all(stages[k].form != "freeze" for k in p)}
         stages = kinds.with_derived_kinds(stages, paths)
         masked = [stage for stage in stages if any(s.is_mask for s in stage.selections)]

@@ -14,52 +14,15 @@ from jax import Array
 from gradtx import _cpu
 from gradtx._compute.batching import map_shared
 from gradtx._compute.sharding import idle_axes, partitioned, spec_of
-from gradtx._core.decay import setting_at, split_settings
+from gradtx._core.decay import advance_decays, split_settings
 from gradtx._core.leaf import LeafInput, MissingParamsError, Rule, Shared, Signal, apply_rules
-from gradtx._core.plan import Plan
-from gradtx._core.stage import Definition, Stage
+from gradtx._core.place import Call, Place
+from gradtx._core.stage import Definition
 from gradtx._core.state import gated, salt_of, scalar_state
 from gradtx._inputs.checks import InputError
-from gradtx._inputs.leaves import TreeDef, check_fit, paths_of
+from gradtx._inputs.leaves import Leaves, TreeDef, check_fit, paths_of, unbox
 from gradtx._precision.rounding import cast
-
-
-class Call(NamedTuple):
-    """What one call of `update` was given, besides the gradients and the state."""
-
-    plan: Plan
-    has_params: bool
-    exact: list[Any]
-    extra: dict[str, Any]
-
-
-class Place(NamedTuple):
-    """A stage in one update: where its state lies, and what it acts on."""
-
-    stage: Stage
-    address: tuple[str, ...]
-    state: Any
-    count: Array
-    members: frozenset[int]
-    chain_members: frozenset[int]
-    gate: Array | None = None
-    later_scale: Any = None
-    """The product of the `scale`s that follow, for a stage that reports its rate."""
-
-    def scalars(self) -> dict[str, Any]:
-        return {
-            name: self.state[name]
-            for name in (*self.stage.scalars, *self.stage.corrections.values())
-        }
-
-    def extra(self, call: Call) -> dict[str, Any]:
-        """The extra arguments that the stage asks for."""
-        if missing := [name for name in self.stage.extra_args if name not in call.extra]:
-            raise InputError(
-                f"{self.stage.name} needs {missing[0]}. "
-                f"Call update(grads, state, params, {missing[0]}=...)."
-            )
-        return {name: call.extra[name] for name in self.stage.extra_args}
+from gradtx._routing.axes import MatrixAxes
 
 
 class _Scalars(NamedTuple):
@@ -67,99 +30,107 @@ class _Scalars(NamedTuple):
 
     settings: dict[str, Any]
     state: dict[str, Any]
-    count: Array
+    step: Array
     gate: Array | None
     later_scale: Any
     seed: Any
 
 
-class _Group(NamedTuple):
-    """Leaves that take the same rules."""
+class _Job(NamedTuple):
+    """One rule, read for this update. `columns` and `extra` have an entry for each leaf."""
 
-    rules: tuple[tuple[int, Any, bool], ...]
-    """For each, its position in the run, the matrix axes, and whether it bounds the gradient."""
-    members: tuple[int, ...]
+    definition: Definition
+    scalars: _Scalars
+    columns: dict[str, list[Any]]
+    extra: dict[str, list[Any]]
 
 
-def advance_decays(settings: dict[str, Any], state: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The settings and the scalars, with each bias correction moved on by one step."""
-    names = [name for name in settings if getattr(settings[name], "bias_correction", False)]
-    names = [name for name in names if f"{name}_weight" in state]
-    decays = {name: settings[name].advance(state[f"{name}_weight"]) for name in names}
-    return settings | decays, state | {f"{name}_weight": x.weight for name, x in decays.items()}
+class _Use(NamedTuple):
+    """How a leaf takes the rule at `position` in the run."""
+
+    position: int
+    axes: MatrixAxes | None
+    bounds_gradient: bool
 
 
 def run_rules(
-    call: Call, places: Sequence[Place], signals: dict[int, Signal], goal: str = "signals"
+    call: Call, places: Sequence[Place], signals: dict[int, Signal], goal: str
 ) -> tuple[dict[int, Any], list[dict[str, Any]]]:
     """The result for each leaf that the rules at `places` act on, and the new state of each.
 
     The `goal` is "signals"; their "directions" alone; "updates", which have the params' dtypes;
     or the "sums" that one reducing rule returns.
     """
-    plan, leaves = call.plan, call.plan.leaves
-    definitions, scalars, columns, extras = [], [], [], []
-    taken = collections.defaultdict(list)
-    for k, place in enumerate(places):
-        stage, extra = place.stage, place.extra(call)
-        extras.append({name: leaves.match(x, name) for name, x in extra.items() if leaves.fits(x)})
-        extra = {name: x for name, x in extra.items() if name not in extras[k]}
-        static = tuple((name, x) for name, x in extra.items() if isinstance(x, str) or callable(x))
-        settings = setting_at(stage.traced_settings, place.count)
-        settings |= {name: x for name, x in extra.items() if name not in dict(static)}
-        seed = stage.random_seed
-        seed = None if seed is None else (seed, np.uint32(salt_of(*place.address)))
-        definition = stage.definition
-        definitions.append(definition._replace(static_settings=definition.static_settings + static))
-        scalars.append(
-            _Scalars(settings, place.scalars(), place.count, place.gate, place.later_scale, seed)
-        )
-        columns.append({n: leaves.split(place.state[n], "the state") for n, _ in definition.slots})
+    plan, leaves, jobs = call.plan, call.plan.leaves, [_job(call, place) for place in places]
+    uses = collections.defaultdict(list)
+    for k, (place, job) in enumerate(zip(places, jobs, strict=True)):
         members = place.members & signals.keys()
-        members |= _holders(call, stage, columns[k]) if definition.every_step else set()
-        takes_gradient = bool(definition.momentum or definition.squares)
-        for i, axes in plan.axes(stage, members).items():
-            taken[i].append((k, axes, takes_gradient and i in plan.squared))
+        members |= _holders(leaves, place, job.columns) if job.definition.every_step else set()
+        takes_gradient = bool(job.definition.momentum or job.definition.squares)
+        for i, axes in plan.axes(place.stage, members).items():
+            uses[i].append(_Use(k, axes, takes_gradient and i in plan.squared))
 
-    grouped = collections.defaultdict(list)
-    for i in sorted(taken):
-        grouped[tuple(taken[i])].append(i)
-    is_random = any(x.seed for x in scalars)
-    items = {
-        i: LeafInput(
+    groups, items = collections.defaultdict(list), {}
+    is_random = any(job.scalars.seed for job in jobs)
+    for i in sorted(uses):
+        own = [jobs[use.position] for use in uses[i]]
+        groups[tuple(uses[i])].append(i)
+        items[i] = LeafInput(
             signals.get(i) or Signal(leaves.arrays[i], live=False),
             leaves.arrays[i] if call.has_params else None,
             call.exact[i],
-            [{name: column[i] for name, column in columns[k].items()} for k, *_ in rules],
-            [{name: column[i] for name, column in extras[k].items()} for k, *_ in rules],
+            [{name: column[i] for name, column in job.columns.items()} for job in own],
+            [{name: column[i] for name, column in job.extra.items()} for job in own],
             np.uint32(salt_of(leaves.paths[i])) if is_random else None,
         )
-        for i, rules in taken.items()
-    }
-    groups = tuple(_Group(key, tuple(members)) for key, members in grouped.items())
-    results, states = _run(tuple(definitions), groups, leaves.treedef, goal, scalars, items)
+    results, states = _run(
+        tuple(job.definition for job in jobs),
+        tuple((taken, tuple(members)) for taken, members in groups.items()),
+        leaves.treedef,
+        goal,
+        [job.scalars for job in jobs],
+        items,
+    )
 
     for i, (_, written) in results.items():
-        for (k, *_), entries in zip(taken[i], written, strict=True):
+        for use, entries in zip(uses[i], written, strict=True):
             for name, entry in entries.items():
-                columns[k][name][i] = entry
-    for state, slots in zip(states, columns, strict=True):
-        state |= {name: leaves.treedef.unflatten(column) for name, column in slots.items()}
+                jobs[use.position].columns[name][i] = entry
+    for state, job in zip(states, jobs, strict=True):
+        state |= {name: leaves.treedef.unflatten(column) for name, column in job.columns.items()}
     return {i: result for i, (result, _) in results.items() if i in signals}, states
 
 
-def _holders(call: Call, stage: Stage, columns: dict[str, list[Any]]) -> set[int]:
+def _job(call: Call, place: Place) -> _Job:
+    leaves, definition, settings = call.plan.leaves, place.stage.definition, place.settings()
+    by_leaf, static = {}, definition.static_settings
+    for name, value in place.extra(call).items():
+        if isinstance(value, str) or (callable(value) and not leaves.fits(value)):
+            static += ((name, value),)
+        elif leaves.fits(value):
+            by_leaf[name] = [unbox(x) for x in leaves.split(value, name)]
+        else:
+            settings[name] = value
+    seed = place.stage.random_seed
+    seed = None if seed is None else (seed, np.uint32(salt_of(*place.address)))
+    return _Job(
+        definition._replace(static_settings=static),
+        _Scalars(settings, place.scalars(), place.count, place.gate, place.later_scale, seed),
+        {name: leaves.split(place.state[name], "the state") for name, _ in definition.slots},
+        by_leaf,
+    )
+
+
+def _holders(leaves: Leaves, place: Place, columns: dict[str, list[Any]]) -> set[int]:
     """The leaves that have state in `columns`, even if they are frozen or have no gradient."""
     holders = {i for column in columns.values() for i, x in enumerate(column) if x is not None}
-    for i in holders:
-        if call.plan.leaves.arrays[i] is None and any(
-            jax.tree.leaves(c[i]) for c in columns.values()
-        ):
+    for i in holders.difference(leaves.floats):
+        if jax.tree.leaves([column[i] for column in columns.values()]):
             raise InputError(
-                f"{stage.name} keeps state for {call.plan.leaves.paths[i]!r}, which has neither a "
+                f"{place.stage.name} keeps state for {leaves.paths[i]!r}, which has neither a "
                 "gradient nor a parameter. Pass update all of the params that init was given."
             )
-    return {i for i in holders if call.plan.leaves.arrays[i] is not None}
+    return holders.intersection(leaves.floats)
 
 
 def _prepare(definition: Definition, scalars: _Scalars) -> tuple[Definition, Shared, Any]:
@@ -168,45 +139,44 @@ def _prepare(definition: Definition, scalars: _Scalars) -> tuple[Definition, Sha
     settings, new = advance_decays(settings, scalars.state)
     if definition.prepare:
         state, static = scalar_state(new), dict(definition.static_settings)
-        settings, rest = split_settings(
-            definition.prepare(scalars.count, state, **settings, **static)
-        )
+        prepared = definition.prepare(scalars.step, state, **settings, **static)
+        settings, rest = split_settings(prepared)
         definition, new = definition._replace(static_settings=rest), state._stored
     if scalars.later_scale is not None:
         new["last_rate"] *= cast(abs(scalars.later_scale), jnp.result_type(new["last_rate"]))
     key = None
     if scalars.seed:
         key = jax.random.fold_in(jax.random.key(scalars.seed[0]), scalars.seed[1])
-        key = jax.random.fold_in(key, scalars.count)
-    shared = Shared(settings, scalars.count, scalars.gate, key)
+        key = jax.random.fold_in(key, scalars.step)
+    shared = Shared(settings, scalars.step, scalars.gate, key)
     return definition, shared, gated(scalars.gate, new, scalars.state)
 
 
 @jax.jit(static_argnums=(0, 1, 2, 3), inline=True)
 def _run(
     definitions: tuple[Definition, ...],
-    groups: tuple[_Group, ...],
+    groups: tuple[tuple[tuple[_Use, ...], tuple[int, ...]], ...],
     treedef: TreeDef,
     goal: str,
     scalars: list[_Scalars],
     items: dict[int, LeafInput],
 ) -> tuple[dict[int, Any], list[dict[str, Any]]]:
     prepared, results = list(map(_prepare, definitions, scalars)), dict[int, Any]()
-    for group in groups:
-        rules = [Rule(prepared[k][0], *rest, goal == "sums") for k, *rest in group.rules]
-        shared = [prepared[k][1] for k, *_ in group.rules]
+    for uses, members in groups:
+        rules = [Rule(prepared[k][0], axes, bounds, goal == "sums") for k, axes, bounds in uses]
+        shared = [prepared[use.position][1] for use in uses]
         update = functools.partial(_update_leaf, rules, shared, goal)
-        inputs = [items[i] for i in group.members]
+        inputs = [items[i] for i in members]
         try:
             found = _map(update, inputs, any(rule.axes for rule in rules))
         except MissingParamsError:
             raise
         except Exception:
-            for i in group.members:
+            for i in members:
                 with _naming(paths_of(treedef)[i]):
                     jax.eval_shape(update, items[i])
             raise
-        results.update(zip(group.members, found, strict=True))
+        results.update(zip(members, found, strict=True))
     return results, [state for _, _, state in prepared]
 
 

@@ -15,7 +15,8 @@ from gradtx._compute.norms import tree_norm
 from gradtx._compute.sharding import AxisName
 from gradtx._core.decay import split_settings
 from gradtx._core.leaf import MissingParamsError, Signal, both
-from gradtx._core.run import Call, Place, run_rules
+from gradtx._core.place import Call, Place
+from gradtx._core.run import run_rules
 from gradtx._inputs.leaves import Tree
 from gradtx._precision.rounding import cast, compute_dtype, widen
 
@@ -46,7 +47,7 @@ def _settle_all(signals: list[Signal], dtype: Any) -> list[Array]:
 
 def settle(signals: dict[int, Signal], dtypes: dict[int, Any]) -> dict[int, Array]:
     """The directions of some leaves in these `dtypes`, with what is pending applied."""
-    directions, pending = {}, collections.defaultdict(dict)
+    directions, pending = {}, collections.defaultdict[Any, dict[int, Signal]](dict)
     for i, dtype in dtypes.items():
         directions[i], _, _, factor, live = signals[i]
         if factor is not None or live is not None or directions[i].dtype != dtype:
@@ -120,9 +121,11 @@ class Signals:
         stage = dataclasses.replace(
             place.stage, definition=definition, traced_settings=traced, scalars={}, extra_args=()
         )
-        visitor = place._replace(stage=stage, later_scale=None)
+        visitor = dataclasses.replace(place, stage=stage, later_scale=None)
         results, (slots,) = run_rules(self._call, [visitor], self._signals, "sums")
-        visited = dataclasses.replace(self, _place=place._replace(state=place.state | slots))
+        visited = dataclasses.replace(
+            self, _place=dataclasses.replace(place, state=place.state | slots)
+        )
         return visited, _total(list(results.values())) if results else None
 
     def with_directions(self, directions: Tree) -> "Signals":

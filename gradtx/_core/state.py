@@ -99,7 +99,8 @@ def open_slot(
     name: str, slot: Slot, param: Array, axes: Any, storage: str, stored: Any
 ) -> Format | None:
     """The format of `stored`, once it is seen to be what `init` makes for `param`."""
-    found, expected, layout = bare(stored), _declared(slot, param, axes), None
+    found, expected = bare(stored), _declared(slot, param, axes)
+    layout: Format | None = None
     if _is_key(expected):
         expected, layout = jax.random.key_data(expected), Keys(jax.random.key_impl(expected))
     elif isinstance(expected, Moment):
@@ -185,6 +186,8 @@ def leaf_state(
             return replay[name]
         _check_shape(name, read(name, old), value)
         new = formats[name].encode(value, (count, salt_of(name)))  # type: ignore[union-attr]
-        return jax.tree.structure(old).unflatten(jax.tree.leaves(gated(gate, new, bare(old))))
+        return jax.tree.unflatten(
+            jax.tree.structure(old), jax.tree.leaves(gated(gate, new, bare(old)))
+        )
 
     return State(stored, read, write)

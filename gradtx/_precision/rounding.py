@@ -69,7 +69,7 @@ def from_bits(bits: Array) -> Array:
 
 
 def add_dithered(total: Array, change: Array, count: Array) -> Array:
-    """`total + change`, rounded up or down by step so that changes below float32's spacing count."""
+    """`total + change`, rounded up or down by step so that even tiny changes add up."""
     if total.dtype == jnp.complex64:
         parts = (add_dithered(part(total), part(change), count) for part in (jnp.real, jnp.imag))
         return lax.complex(*parts)

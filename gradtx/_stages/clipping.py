@@ -72,6 +72,6 @@ def clip_by_global_norm(max_norm: Limit, *, axis_name: AxisName = None) -> Trans
         >>> tx.update(grads, tx.init(grads))[0]
         Array([0.6, 0.8], dtype=float16)
     """
-    settings = {"max_norm": max_norm, "axis_name": axis_name}
+    settings: dict[str, Any] = {"max_norm": max_norm, "axis_name": axis_name}
     scalars = {"last_norm": np.float32(0)}
     return lift_tree(_clip_by_global_norm, kind="gradient", scalars=scalars, **settings)

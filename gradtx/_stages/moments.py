@@ -1,5 +1,6 @@
 """Stages built on the moving average of the gradient or of its square."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from gradtx._inputs.checks import Flag, Fraction, NonNegative, Storage, checked
 from gradtx._stages.scaling import unless_zero
 
 
-def edit(rule: Any, state: dict[str, Slot], storage: Storage, **more: Any) -> Transformation:
+def edit(rule: Any, state: Mapping[str, Slot], storage: Storage, **more: Any) -> Transformation:
     """Lifts a cheap rule that keeps moments and only edits the gradient."""
     return lift(rule, kind="gradient", state=state, storage=storage, elementwise=True, **more)
 

@@ -1,6 +1,5 @@
 """The stage that sets each relative of Adam or RMSProp apart. Their docstrings say what it does."""
 
-import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -54,7 +53,10 @@ def _scale_by_rectified_rms(
 
 def _langevin(x: Array) -> Array:
     """coth x - 1/x for x up to 1, by a continued fraction, which does not cancel."""
-    return x / functools.reduce(lambda rest, n: n + x * x / rest, range(17, 1, -2), 19.0)
+    rest = jnp.full_like(x, 19)
+    for n in range(17, 1, -2):
+        rest = n + x * x / rest
+    return x / rest
 
 
 def _rectify(count: Array, state: State, decay: Decay, threshold: Array, **rest: Array) -> Any:

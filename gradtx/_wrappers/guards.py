@@ -43,7 +43,8 @@ def skip_nonfinite(
 ) -> Transformation:
     """Runs `tx`, but leaves the weights and its state untouched when a gradient has NaN or inf.
 
-    Later stages of the chain skip that step too. It never gives up. `metrics` reports the skipped steps, in all and in a row.
+    Later stages of the chain skip that step too. It never gives up. `metrics` reports the skipped
+    steps, in all and in a row.
 
     Args:
         tx: Any transformation.
