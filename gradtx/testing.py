@@ -1,6 +1,7 @@
 """A check to run on your own transformation."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -98,6 +99,7 @@ def check_transformation(
     descends: bool = True,
     steps: int = 200,
     tolerance: float = 1e-3,
+    extra_args: dict[str, Any] | None = None,
 ) -> None:
     """Raises an `AssertionError` that names the first promise that `tx` breaks.
 
@@ -111,14 +113,16 @@ def check_transformation(
         descends: Whether `tx` is a whole optimizer, which must lower the loss by 1%.
         steps: The number of steps that it has for that.
         tolerance: How far `jit` may move an update, as a share of the largest.
+        extra_args: Keyword arguments for each `update`.
     """
-    is_step = ends_in_step(walk(stages_of(tx)))
+    is_step, is_ours = ends_in_step(walk(stages_of(tx))), chain_of(tx)
+    tx = optax.GradientTransformation(tx.init, functools.partial(tx.update, **extra_args or {}))
     if params is None:
         params = _noise(
             {"hidden": {"kernel": jnp.ones((6, 4), "f4"), "bias": jnp.ones(4, "f4")}}, 9
         )
         _check_steps(tx, params, tolerance)
-        if is_step is not None or not chain_of(tx):  # An undeclared chain refuses narrow weights.
+        if is_step is not None or not is_ours:  # An undeclared chain refuses narrow weights.
             # Rounding can move a step on them by a whole unit in their last place.
             _check_steps(tx, optax.tree.cast(params, jnp.bfloat16), 1.0)
     else:

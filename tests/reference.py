@@ -252,8 +252,10 @@ class Accumulate(Wrapper):
             self.window = []
             self.inner.run(inner)
         for k in means:
-            update.directions[k] = inner.directions.get(k, np.zeros(2)) if is_due else np.zeros(2)
+            update.directions[k] = inner.directions.get(k) if is_due else np.zeros(2)
             update.gradients.pop(k, None)
+        update.directions = {k: x for k, x in update.directions.items() if x is not None}
+        update.skipped += inner.skipped
 
 
 @dataclasses.dataclass

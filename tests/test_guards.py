@@ -119,3 +119,16 @@ def test_no_later_stage_sees_what_a_guard_skips(mask):
     expected = run(gradtx.chain(momentum, *rest), params, series)[0]
     np.testing.assert_allclose(found[0]["a"], expected["a"], rtol=1e-5)
     assert (found[2]["b"][2] == 0) == (mask is None)
+
+
+def test_a_guard_inside_accumulation_reaches_the_stages_after_it():
+    tx = gradtx.chain(gradtx.accumulate(skip_nonfinite(gradtx.clip(9)), 1), gradtx.adamw(0.1))
+    assert run(tx, 1.0, jnp.array([3, jnp.nan]))[2][1] == 0
+
+
+@pytest.mark.parametrize("make", [sgd, optax.sgd])
+def test_a_skipped_step_leaves_meta_gradients_finite(make):
+    def final(rate):
+        return run(skip_nonfinite(make(rate)), 0.0, jnp.array([3, jnp.nan, 3]))[0]
+
+    assert jax.grad(final)(0.1) == -6

@@ -140,8 +140,9 @@ def test_the_reported_rate_is_the_one_that_the_weights_feel(tx):
 @pytest.mark.parametrize(
     "later", [optax.contrib.reduce_on_plateau(), gradtx.inject_hyperparams(gradtx.scale)(0.1)]
 )
-def test_a_rate_that_a_later_stage_may_change_has_another_name(later):
-    tx = gradtx.chain(HALF, later)
+@pytest.mark.parametrize("library", [gradtx, optax])
+def test_a_rate_that_a_later_stage_may_change_has_another_name(library, later):
+    tx = library.chain(HALF, later)
     with jax.numpy_dtype_promotion("standard"):
         _, state = tx.update(1.0, tx.init(1.0), value=1.0)
     assert gradtx.metrics(state) == {"step": 1, "base_learning_rate": 0.5}

@@ -131,8 +131,13 @@ def test_extra_arguments_are_shared_or_split_by_leaf():
 
 
 def total(leaf, state):
-    state.total += leaf.direction
+    state.total = state.total.astype(float) + leaf.direction
     return leaf.param.sum()
+
+
+def over_tree(change):
+    declared = {"inner": gradtx.sgd(1), "state": {"total": gradtx.Moment()}}
+    return gradtx.lift_tree(lambda signals, state: change(signals), **declared)
 
 
 def centre(signals, state):
@@ -160,6 +165,12 @@ def test_a_stage_over_the_tree_sees_its_own_leaves_as_scaled_so_far():
         (lambda: gradtx.lift(draw, kind="rate"), "kind must be one of"),
         (lambda: gradtx.lift(draw, state={"mu": gradtx.Moment(initial="x")}), "not a setting"),
         (lambda: gradtx.lift_tree(lambda signals, state: None), "must return its signals"),
+        (lambda: over_tree(lambda x: x.gated(jnp.ones(2))), "needs a scalar"),
+        (lambda: over_tree(lambda x: x.with_inner(gradtx.adam(1))), "but no more"),
+        (lambda: over_tree(lambda x: x.with_directions({"a": None, "b": None})), "leaves out"),
+        (lambda: over_tree(lambda x: x.branched(True, "nu")), "a Moment to branch"),
+        (lambda: over_tree(lambda x: x.branched(True, "total").scaled(2)), "after `branched`"),
+        (lambda: gradtx.lift(total, state={"total": lambda x: x.astype(int)}), "given float32"),
     ],
 )
 def test_a_missing_declaration_is_named(tx, message):

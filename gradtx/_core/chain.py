@@ -21,7 +21,7 @@ from gradtx._core.place import Call, Place
 from gradtx._core.plan import Plan
 from gradtx._core.run import run_rules
 from gradtx._core.signals import Signals, scaled, settle, shut
-from gradtx._core.stage import ChainState, Stage
+from gradtx._core.stage import ChainState, Stage, walk
 from gradtx._core.state import gated, scalar_state
 from gradtx._inputs.checks import InputError, is_traced
 from gradtx._inputs.leaves import rebox, unbox
@@ -51,8 +51,8 @@ def run_chain(
     *,
     last: Sequence[Place] = (),
     branch: tuple[Place, Sequence[Place]] | None = None,
-) -> tuple[dict[int, Signal], ChainState]:
-    """The signals after `stages` and then `last`, and the next state.
+) -> tuple[dict[int, Signal], ChainState, list[Gate]]:
+    """The signals after `stages` and then `last`, the next state, and the gates handed on.
 
     A wrapper's inner stages join the front of the line, so their rules fuse with those that
     follow. In a `branch`, the wrapper and the stages after it are given for their settings alone.
@@ -89,8 +89,8 @@ def run_chain(
             signals = handed._signals
             gates += [] if handed._gate is None else [Gate(first.members, handed._gate)]
             if handed._branch:
-                signals, entries = _branch(handed, inner, [*todo, *later])
-                own |= entries
+                signals, entries, inner_gates = _branch(handed, inner, [*todo, *later])
+                own, gates = own | entries, gates + inner_gates
             elif first.stage.inner is not None:
                 todo = _places(call.plan, inner, own["inner"], first) + todo
                 counting[first.address] = _gate_over(first.members, gates)
@@ -99,7 +99,7 @@ def run_chain(
     for members, is_open in gates:
         signals = shut(signals, members, is_open)
     exact = states[last[0].address]["exact"] if last else state.exact
-    return signals, _next_state(state, root, states, counting)._replace(exact=exact)
+    return signals, _next_state(state, root, states, counting)._replace(exact=exact), gates
 
 
 def _next_state(
@@ -147,13 +147,21 @@ def _update_tree_stage(signals: Signals) -> tuple[Signals, dict[str, Any], Seque
     if not isinstance(handed, Signals):
         raise InputError(f"{stage.name} must return its signals, not {handed!r}.")
     own = handed._place.state | gated(place.gate, state._stored, old)
-    return handed, own, inner_of(stage, handed._inner, given | static)
+    inner = inner_of(stage, handed._inner, given | static)
+    if handed._inner is not None and _outline(signals, inner) != _outline(signals, stage.inner):
+        raise InputError(f"{stage.name} may change the numbers of its inner chain, but no more.")
+    return handed, own, inner
+
+
+def _outline(signals: Signals, stages: Sequence[Stage] | None) -> list[Any]:
+    kept = (stage for stage in walk(stages or ()) if stage.name != "scale")
+    return [(stage.name, stage.entries, signals._call.plan.members(stage)) for stage in kept]
 
 
 def _branch(
     handed: Signals, inner: Sequence[Stage], later: Sequence[Place]
-) -> tuple[dict[int, Signal], dict[str, Any]]:
-    """Runs `inner` on a moment, in its place. Returns the signals and the changed state."""
+) -> tuple[dict[int, Signal], dict[str, Any], list[Gate]]:
+    """Runs `inner` on a moment, in its place. Returns the signals, changed state and gates."""
     assert handed._branch
     call, place, given = handed._call, handed._place, handed._signals
     is_due, name = handed._branch
@@ -165,17 +173,21 @@ def _branch(
 
     def update(moments: dict[int, Array], state: ChainState) -> Any:
         signals = {i: Signal(x, live=live.get(i)) for i, x in moments.items()}
-        signals, new = run_chain(call, inner, state, signals, branch=(place, later))
+        signals, new, gates = run_chain(call, inner, state, signals, branch=(place, later))
         results = settle(signals, {i: x.dtype for i, x in moments.items()})
-        return jax.tree.map(sharded_like, (results, new), (moments, state))
+        flags = {(k, *sorted(gate.members)): gate.is_open for k, gate in enumerate(gates)}
+        return *jax.tree.map(sharded_like, (results, new), (moments, state)), flags
 
     is_due, operands = both(is_due, both(place.gate, handed._gate)), (moments, place.state["inner"])
     if is_traced(is_due):
-        results, state = lax.cond(is_due, update, lambda *same: same, *operands)
+        traced = jax.jit(update, inline=True)
+        all_open = dict.fromkeys(traced.eval_shape(*operands)[2], True)
+        results, state, flags = lax.cond(is_due, traced, lambda *same: (*same, all_open), *operands)
     else:
-        results, state = update(*operands) if is_due else operands
+        results, state, flags = update(*operands) if is_due else (*operands, {})
     waiting = {i: Signal(x, live=is_due) for i, x in results.items()}
     directions = settle(waiting, {i: x.dtype for i, x in results.items()})
     signals = given | {i: Signal(x, live=live.get(i)) for i, x in directions.items()}
     boxes = [rebox(box, results[i]) if i in results else box for i, box in enumerate(boxes)]
-    return signals, {name: call.plan.leaves.treedef.unflatten(boxes), "inner": state}
+    gates = [Gate(frozenset(members), is_open) for (_, *members), is_open in flags.items()]
+    return signals, {name: call.plan.leaves.treedef.unflatten(boxes), "inner": state}, gates

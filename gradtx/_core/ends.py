@@ -73,7 +73,7 @@ def update(
     call = Call(plan, params is not None, exact, extra)
     with jax.transfer_guard("allow"):
         last = _compensation(chain, call, state)
-        signals, state = run_chain(call, chain.stages, state, signals, last=last)
+        signals, state, _ = run_chain(call, chain.stages, state, signals, last=last)
         dtypes = {i: leaves.arrays[i].dtype for i in signals}
         if params is None and plan.ends_in_step is not False:  # They may be wider than a gradient.
             dtypes = {i: compute_dtype(dtype) for i, dtype in dtypes.items()}

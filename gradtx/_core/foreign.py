@@ -11,7 +11,7 @@ import optax
 from gradtx._core.leaf import Signal
 from gradtx._core.place import Call, Place
 from gradtx._core.plan import Plan
-from gradtx._core.signals import settle
+from gradtx._core.signals import settle, shut
 from gradtx._core.state import gated
 from gradtx._inputs.leaves import Leaves, Tree, rebox, unbox
 from gradtx._precision.rounding import cast, compute_dtype, widen
@@ -36,7 +36,8 @@ def update_foreign(
         )
         shown = members | _held(leaves, state)
         extra = {name: _narrowed(name, x, leaves, shown) for name, x in extra.items()}
-    given = settle(signals, {i: compute_dtype(leaves.arrays[i].dtype) for i in members})
+    clean = signals if place.gate is None else shut(signals, members, place.gate)
+    given = settle(clean, {i: compute_dtype(leaves.arrays[i].dtype) for i in members})
     given |= {i: jnp.zeros_like(widen(leaves.arrays[i])) for i in shown - members}
     result, new = optax.with_extra_args_support(place.stage.pair).update(
         leaves.tree(given, boxed=True),

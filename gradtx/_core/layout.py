@@ -17,12 +17,12 @@ from gradtx._inputs.checks import InputError
 
 def init_chain(plan: Plan, stages: Sequence[Stage]) -> ChainState:
     # Stages without state take part too, so that they can refuse these params now.
-    states = {key_of(k, stage): (stage, _init_stage(plan, stage)) for k, stage in enumerate(stages)}
-    kept = {key: state for key, (stage, state) in states.items() if stage.has_state}
+    states = {key: _init_stage(plan, stage, key) for key, stage in keyed(stages).items()}
+    kept = {key: states[key] for key, stage in keyed(stages).items() if stage.has_state}
     return ChainState(jnp.zeros((), jnp.int32), kept)
 
 
-def _init_stage(plan: Plan, stage: Stage) -> Any:
+def _init_stage(plan: Plan, stage: Stage, key: str) -> Any:
     leaves, definition, members = plan.leaves, stage.definition, plan.members(stage)
     if stage.form == "foreign":
         return init_foreign(plan, stage.pair, members)
@@ -30,13 +30,16 @@ def _init_stage(plan: Plan, stage: Stage) -> Any:
     if not stage.has_state:
         return None
     settings = setting_at(stage.traced_settings, jnp.int32(0)) | dict(definition.static_settings)
-    state: dict[str, Any] = {key: jnp.zeros((), float) for key in stage.corrections.values()}
+    state: dict[str, Any] = {name: jnp.zeros((), float) for name in stage.corrections.values()}
     for name, first in stage.scalars.items():
         first = first(**settings) if callable(first) else first
         state[name] = jax.tree.map(lambda x: jnp.array(x, jnp.result_type(x)), first)
     for name, slot in definition.slots:
         state[name] = leaves.tree(
-            {i: first_value(slot, leaves, i, axes[i], definition.storage, settings) for i in axes}
+            {
+                i: first_value(slot, leaves, i, axes[i], definition.storage, settings, key + name)
+                for i in axes
+            }
         )
     if stage.inner is not None:
         state["inner"] = init_chain(plan, inner_of(stage, None, settings))

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from gradtx import _cpu
 from gradtx._compute.arithmetic import bounded
-from gradtx._compute.sharding import share_out, varying_axes
+from gradtx._compute.sharding import require_whole, share_out, varying_axes
 from gradtx._core.stage import Definition
 from gradtx._core.state import State, leaf_state, open_slot
 from gradtx._inputs.checks import InputError
@@ -181,6 +181,10 @@ def apply_rules(
         definition, direction, live = rule.definition, signal.direction, signal.live
         if definition.every_step and live is not None and k:
             direction = jnp.where(live, direction, 0)
+        if own.gate is not None and (
+            not k or shared[k - 1].gate is None
+        ):  # Or a NaN would reach meta-gradients.
+            direction = jnp.where(own.gate, direction, 0)
         gradient, alarm = signal.gradient, None
         if gradient is None and rule.bounds_gradient:
             # An infinite gradient must not pass for a large one, so NaN marks its entry.
@@ -210,6 +214,7 @@ def apply_rules(
             )
         written.append(state._stored)
         if rule.reduces:
+            jax.tree.map(require_whole, result)
             return result, written
         if getattr(result, "shape", None) != (shape := direction.shape):
             raise ValueError(f"{leaf._name} must return a direction of shape {shape}: {result!r}.")

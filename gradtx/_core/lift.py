@@ -15,7 +15,16 @@ from gradtx._core.signals import Signals
 from gradtx._core.stage import Definition, Kind, Stage
 from gradtx._core.state import Moment, Slot
 from gradtx._core.transformation import Transformation, assemble, check_kind
-from gradtx._inputs.checks import Finite, Fraction, InputError, Storage, blame, check_as, is_traced
+from gradtx._inputs.checks import (
+    Finite,
+    Fraction,
+    InputError,
+    Storage,
+    Whole,
+    blame,
+    check_as,
+    is_traced,
+)
 from gradtx._routing.routing import Router, Routing
 
 
@@ -64,9 +73,9 @@ def lift(
             matrices alone. The functions in `state` are then also given the leaf's `MatrixAxes`.
         random_seed: The seed behind `Leaf.key`.
         extra_args: Keyword arguments of `update` to pass on as settings. Of a tree like the
-            params, the rule gets its leaf's entry.
+            params, the rule gets its entry, and `prepare` nothing.
         stage_name: The stage's key in checkpoints, if not the rule's name.
-        **settings: Floats, arrays, schedules and `Decay`s reach the rule as scalars of the leaf's
+        **settings: Floats, scalar arrays, schedules and `Decay`s reach the rule as scalars of the leaf's
             precision. Anything else must be hashable and arrives as it is.
 
     Example:
@@ -87,6 +96,8 @@ def lift(
             every_step=every_step,
             squares=squares_gradient,
         )
+        if not (random_seed is None or is_traced(random_seed)):
+            random_seed = Whole(0)("random_seed", random_seed) % 2**31
         router = None if matrices is False else Router.of(None if matrices is True else matrices)
         stage = Stage(name, "rule", kind, definition, router=router, random_seed=random_seed)
         return assemble([_completed(stage, state, scalars, extra_args, settings)], name)

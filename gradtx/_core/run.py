@@ -14,7 +14,7 @@ from jax import Array
 from gradtx import _cpu
 from gradtx._compute.batching import map_shared
 from gradtx._compute.sharding import idle_axes, partitioned, spec_of
-from gradtx._core.decay import advance_decays, split_settings
+from gradtx._core.decay import Decay, advance_decays, split_settings
 from gradtx._core.leaf import LeafInput, MissingParamsError, Rule, Shared, Signal, apply_rules
 from gradtx._core.place import Call, Place
 from gradtx._core.stage import Definition
@@ -105,10 +105,10 @@ def _job(call: Call, place: Place) -> _Job:
     leaves, definition, settings = call.plan.leaves, place.stage.definition, place.settings()
     by_leaf, static = {}, definition.static_settings
     for name, value in place.extra(call).items():
-        if isinstance(value, str) or (callable(value) and not leaves.fits(value)):
-            static += ((name, value),)
-        elif leaves.fits(value):
+        if leaves.fits(value):
             by_leaf[name] = [unbox(x) for x in leaves.split(value, name)]
+        elif isinstance(value, str) or callable(value):
+            static += ((name, value),)
         else:
             settings[name] = value
     seed = place.stage.random_seed
@@ -141,6 +141,7 @@ def _prepare(definition: Definition, scalars: _Scalars) -> tuple[Definition, Sha
         state, static = scalar_state(new), dict(definition.static_settings)
         prepared = definition.prepare(scalars.step, state, **settings, **static)
         settings, rest = split_settings(prepared)
+        settings |= {k: x.at(scalars.step) for k, x in settings.items() if isinstance(x, Decay)}
         definition, new = definition._replace(static_settings=rest), state._stored
     if scalars.later_scale is not None:
         new["last_rate"] *= cast(abs(scalars.later_scale), jnp.result_type(new["last_rate"]))

@@ -17,6 +17,8 @@ from gradtx._core.decay import split_settings
 from gradtx._core.leaf import MissingParamsError, Signal, both
 from gradtx._core.place import Call, Place
 from gradtx._core.run import run_rules
+from gradtx._core.state import Moment
+from gradtx._inputs.checks import InputError
 from gradtx._inputs.leaves import Tree
 from gradtx._precision.rounding import cast, compute_dtype, widen
 
@@ -114,7 +116,8 @@ class Signals:
         The rule returns scalars or `None`, and the directions stay as they are.
 
         Returns:
-            The signals with the state that the rule stored, and its results summed over leaves.
+            The signals with the state that the rule stored, and its results summed over leaves,
+            or `None` if no leaf has a gradient.
         """
         place, (traced, static) = self._place, split_settings(settings)
         definition = place.stage.definition._replace(function=rule, static_settings=static)
@@ -131,6 +134,8 @@ class Signals:
     def with_directions(self, directions: Tree) -> "Signals":
         """Hands on other directions, given as a tree like `directions`."""
         new = self._call.plan.leaves.match(directions, "direction")
+        self._require(all(new[i] is not None for i in self._members()), "leaves out a direction")
+        self._require(not self._branch, "changes the directions after `branched`")
         given = {
             i: self._signals[i]._replace(direction=new[i], factor=None) for i in self._members()
         }
@@ -138,15 +143,19 @@ class Signals:
 
     def scaled(self, factor: Any) -> "Signals":
         """Hands on the directions times a scalar, which takes no pass over them."""
+        self._require(not jnp.ndim(factor), "needs a scalar for `scaled`")
+        self._require(not self._branch, "changes the directions after `branched`")
         return dataclasses.replace(self, _signals=scaled(self._signals, self._members(), factor))
 
     def gated(self, condition: Any) -> "Signals":
         """Hands on a gate. Where `condition` is false, the inner chain and all later stages keep
         their state, and the update is 0."""
+        self._require(not jnp.ndim(condition), "needs a scalar for `gated`")
         return dataclasses.replace(self, _gate=both(self._gate, jnp.asarray(condition, bool)))
 
     def with_inner(self, tx: Any) -> "Signals":
         """Runs `tx` next, in place of the inner chain. It may differ in its numbers alone."""
+        self._require(self._place.stage.inner is not None, "has no inner chain to replace")
         return dataclasses.replace(self, _inner=tx)
 
     def branched(self, condition: Any, moment: str) -> "Signals":
@@ -155,7 +164,14 @@ class Signals:
         The result overwrites the moment and is handed on. Otherwise zeros are, and unlike with a
         gate, the inner chain costs no time.
         """
+        stage = self._place.stage
+        is_moment = isinstance(dict(stage.definition.slots).get(moment), Moment)
+        self._require(stage.inner is not None and is_moment, "needs `inner` and a Moment to branch")
         return dataclasses.replace(self, _branch=(jnp.asarray(condition, bool), moment))
+
+    def _require(self, holds: bool, complaint: str) -> None:
+        if not holds:
+            raise InputError(f"{self._place.stage.name} {complaint}.")
 
     def _members(self) -> list[int]:
         return sorted(self._place.members & self._signals.keys())

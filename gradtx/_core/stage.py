@@ -58,7 +58,8 @@ class Stage:
     def corrections(self) -> dict[str, str]:
         """For each bias-corrected decay, the key of its 1 - Πβ in the state."""
         decays = {k: v for k, v in self.traced_settings.items() if isinstance(v, Decay)}
-        return {name: f"{name}_weight" for name, decay in decays.items() if decay.bias_correction}
+        fresh = [k for k, decay in decays.items() if decay.bias_correction and decay.weight is None]
+        return {name: f"{name}_weight" for name in fresh}
 
     @property
     def entries(self) -> set[str]:
@@ -131,7 +132,7 @@ class ChainState(NamedTuple):
 class StageState(NamedTuple):
     """One entry of `chain.stages`, with its key taken apart."""
 
-    chain: ChainState
+    chain: Any
     name: str
     label: str
     state: Any
@@ -146,13 +147,17 @@ class StageState(NamedTuple):
 
 def stage_states(tree: Any) -> Iterator[StageState]:
     """The state of each stage of every gradtx chain in `tree`, in the order in which they act."""
-    for chain in jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, ChainState)):
-        if isinstance(chain, ChainState):
-            for key in sorted(chain.stages, key=lambda key: int(key.partition("_")[0])):
+    for node in jax.tree.leaves(tree, is_leaf=lambda x: type(x) in (ChainState, tuple)):
+        if isinstance(node, ChainState):
+            for key in sorted(node.stages, key=lambda key: int(key.partition("_")[0])):
                 name, _, label = key.partition("_")[2].partition("__")
-                state, is_foreign = chain.stages[key], name == "foreign"
-                yield StageState(chain, name, label, {} if is_foreign else state)
+                state, is_foreign = node.stages[key], name == "foreign"
+                yield StageState(node, name, label, {} if is_foreign else state)
                 yield from stage_states(state if is_foreign else state.get("inner"))
+        for part in node if type(node) is tuple else ():  # The stages of an optax.chain.
+            if hasattr(part, "_fields") and not isinstance(part, ChainState):
+                yield StageState(None, "foreign", "", {})
+            yield from stage_states(part)
 
 
 class _Hyperparams(MutableMapping[str, Any]):

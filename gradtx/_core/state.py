@@ -54,19 +54,22 @@ def salt_of(*names: str) -> int:
 
 
 def _declared(slot: Slot, param: Array, axes: MatrixAxes | None) -> Any:
-    return slot if isinstance(slot, Moment) else slot(widen(param), *([axes] if axes else []))
+    first = slot if isinstance(slot, Moment) else slot(widen(param), *([axes] if axes else []))
+    return jnp.array(first, jnp.result_type(first)) if isinstance(first, int | float) else first
 
 
 def _is_key(x: Any) -> bool:
     return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
-def first_value(slot: Slot, leaves: Leaves, i: int, axes: Any, storage: str, settings: Any) -> Any:
+def first_value(
+    slot: Slot, leaves: Leaves, i: int, axes: Any, storage: str, settings: Any, name: str
+) -> Any:
     """What `slot` holds for leaf `i` before the first step."""
     param = leaves.arrays[i]
     declared = _declared(slot, param, axes)
     if _is_key(declared):  # Each leaf gets its own, as plain integers that any checkpoint takes.
-        return jax.random.key_data(jax.random.fold_in(declared, salt_of(leaves.paths[i])))
+        return jax.random.key_data(jax.random.fold_in(declared, salt_of(name, leaves.paths[i])))
     if not isinstance(declared, Moment):
         return jnp.copy(declared) if declared is param else declared
     value = param if declared.initial == "param" else settings.get(declared.initial)
@@ -184,7 +187,9 @@ def leaf_state(
     def write(name: str, old: Any, value: Array) -> Any:
         if replay is not None:
             return replay[name]
-        _check_shape(name, read(name, old), value)
+        _check_shape(name, held := read(name, old), value)
+        if is_inexact(value.dtype) and not is_inexact(held.dtype):
+            raise ValueError(f"state.{name} is {held.dtype}, but is given {value.dtype}.")
         new = formats[name].encode(value, (count, salt_of(name)))  # type: ignore[union-attr]
         return jax.tree.unflatten(
             jax.tree.structure(old), jax.tree.leaves(gated(gate, new, bare(old)))

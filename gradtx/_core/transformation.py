@@ -100,7 +100,7 @@ def declare(tx: optax.GradientTransformation, kind: Kind) -> list[Stage]:
     `masked`, narrow weights and the check on the order of stages need this. Its state is unchanged.
 
     Args:
-        tx: One stage, or a chain with undeclared stages in it.
+        tx: One stage, or a chain in which at most one is undeclared.
         kind: "step" if it holds a learning rate, so that its result is added to the weights;
             "gradient" if it only edits what it is given, as clipping or momentum does;
             "before_step" for an edit that would climb after the learning rate, as weight decay.
@@ -112,6 +112,12 @@ def declare(tx: optax.GradientTransformation, kind: Kind) -> list[Stage]:
     check_kind(kind)
     everything = list(walk(stages := stages_of(tx)))
     chosen = [stage for stage in everything if stage.kind in UNSURE or len(everything) == 1]
+    is_step = kind == "step"
+    kind = (
+        "gradient"
+        if is_step and everything[1:] and any(s.kind == "step" for s in everything)
+        else kind
+    )
     if kind != "gradient" and len(chosen) > 1:
         raise InputError(f"{len(chosen)} of the stages in {tx!r} are undeclared. Declare each.")
 
@@ -121,8 +127,8 @@ def declare(tx: optax.GradientTransformation, kind: Kind) -> list[Stage]:
         return dataclasses.replace(stage, kind=own, inner=inner)
 
     result = list(map(declared, stages))
-    if ends_in_step(walk(result)) != (kind == "step"):
-        raise InputError(f"the stages in {tx!r} are declared already, and do not make a {kind!r}.")
+    if ends_in_step(walk(result)) != is_step:
+        raise InputError(f"the stages in {tx!r} are declared already, as another kind.")
     return result
 
 

@@ -142,8 +142,8 @@ class Leaves:
                 )
 
     def fits(self, tree: Tree) -> bool:
-        """Whether `tree` has the structure of the parameters."""
-        return flatten(tree)[1] == self.treedef
+        """Whether `tree` has the structure of the parameters, and that is more than one array."""
+        return self.treedef.num_nodes > 1 and flatten(tree)[1] == self.treedef
 
     def mirrors(self, state: Any) -> list[list[Any]]:
         """The entries, by leaf, of each part of `state` that is laid out like the parameters."""

@@ -48,7 +48,7 @@ def _shrink_factor(norm: Array, limit: Any) -> Array:
     """The factor that brings `norm` down to `limit`. NaN if `norm` is not finite."""
     limit = cast(limit, norm.dtype)
     within = norm <= limit
-    return jnp.where(within, 1, limit) / jnp.where(within, 1, norm) + 0 * norm
+    return jnp.where(within, 1, limit) / (jnp.where(within, 1, norm) + 0 * norm)
 
 
 def _clip_by_global_norm(

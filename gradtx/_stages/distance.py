@@ -7,7 +7,6 @@ from jax import Array
 
 from gradtx import _cpu
 from gradtx._compute.arithmetic import divide, sqrt
-from gradtx._compute.sharding import require_whole
 from gradtx._core.decay import Decay
 from gradtx._core.leaf import Leaf
 from gradtx._core.lift import lift_tree
@@ -22,7 +21,6 @@ from gradtx._stages.scaling import add_decayed_weights, scale
 
 def _evidence(leaf: Leaf, state: State, decay: Array, gain: Array) -> list[Array]:
     """How far the gradient points back to the origin, and the L1 norm of the summed gradients."""
-    require_whole(leaf.direction)
     state.total = decay * state.total + gain * leaf.direction
     along = jnp.real(jnp.conj(leaf.direction) * (state.origin - leaf.exact_param))
     return _cpu.sums((along, jnp.abs(state.total)))
