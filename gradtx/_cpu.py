@@ -4,7 +4,6 @@ jaxlib 0.10.2 to 0.12.2 need these. Each docstring gives the gain, which is most
 the size of the params. `tests/test_scratch.py` shows whether a later jaxlib still does.
 """
 
-import collections
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,8 +17,7 @@ _LIBRARY_SUM = 1 << 12
 """From this size XLA hands a plain sum to YNNPACK. Below, it splits one into three kernels."""
 _FOLDS = range(8, 21)
 """A shorter fold leaves too much scratch, and XLA does not vectorise a longer one."""
-_SHARES_A_KERNEL = 1 << 14
-"""For leaves up to this size, starting a kernel costs more than running it."""
+_HUGE = 1 << 18
 _BULKY = 1 << 16
 _LANES = 4
 
@@ -96,38 +94,44 @@ def sums(arrays: tuple[Array, ...], fold: int = 16) -> list[Array]:
     """The sum of each of a few real arrays of one shape, from one pass over what computes them.
 
     The scratch is one part in `fold`. With many operations for each entry, take a short one.
+    A fold of 1 is a plain sum, which suits simple arithmetic on arrays that are in memory.
     """
     like = arrays[0]
     if applies(arrays) and like.size < _LIBRARY_SUM:
         arrays = _sum_together(arrays, tuple(range(like.ndim)))
-    elif applies(arrays):
+    elif applies(arrays) and fold > 1:
         rows = like.size // like.shape[-1]
         across = rows < 8 or (not _divisor(rows, fold) and _divisor(like.shape[-1], fold))
         arrays = _folded(tuple(x.reshape(rows, -1) for x in arrays), 1 if across else 0, fold)
     return [x.sum() for x in arrays]
 
 
+@jax.jit(static_argnums=1)
+def _sum_of_squares(x: Array, dtype: Any) -> Array:
+    wide = lax.convert_element_type(x, dtype)
+    total = sums((wide * wide,), 16 if x.dtype == jnp.float16 else 1)[0]  # YNNPACK lacks float16.
+    return lax.convert_element_type(total, np.float64)
+
+
 @jax.custom_jvp
 def norm_in_float64(arrays: tuple[Array, ...]) -> Array:
-    """The joint norm as a float32. On a CPU float64 costs no time, and saves a second sum for
-    when the first overflows. No later rule shares these squares, so XLA does not write them out."""
+    """The joint norm as a float32. float64 saves a second sum for when the first overflows, and
+    small leaves share one: a third fewer kernels to compile."""
+    parts = [p for x in arrays for p in ((x.real, x.imag) if jnp.iscomplexobj(x) else (x,))]
+    small = [x.ravel().astype(np.float32) for x in parts if x.size < _LIBRARY_SUM]
+    medium = [x for x in parts if _LIBRARY_SUM <= x.size < _HUGE]
+    # Without the barrier a later rule would share their widening, and XLA would write that out.
+    huge = [lax.optimization_barrier(x) for x in parts if x.size >= _HUGE]
 
-    @jax.jit
-    def squares(group: list[Array]) -> Array:
-        parts = [p for x in group for p in ((x.real, x.imag) if jnp.iscomplexobj(x) else (x,))]
-        wide = [lax.convert_element_type(part, np.float64) for part in parts]
-        terms = functools.reduce(lax.add, map(lax.mul, wide, wide))
-        # YNNPACK would want float16 widened first.
-        return sums((terms,))[0] if group[0].dtype == jnp.float16 else terms.sum()
+    def total(arrays: list[Array], dtype: Any) -> Array:
+        return functools.reduce(lax.add, (_sum_of_squares(x, dtype) for x in arrays))
 
-    groups: dict[Any, list[list[Array]]] = collections.defaultdict(list)
-    for position, x in enumerate(arrays):  # Small leaves of one shape share a kernel.
-        alike = groups[(x.shape, x.dtype) if x.size <= _SHARES_A_KERNEL else position]
-        alike += [] if alike and len(alike[-1]) < 24 else [[]]
-        alike[-1].append(x)
     with jax.enable_x64():
-        totals = [squares(group) for alike in groups.values() for group in alike]
-        return lax.convert_element_type(lax.sqrt(functools.reduce(lax.add, totals)), np.float32)
+        squares = total([*medium, jnp.concatenate([jnp.zeros(1, "f4"), *small])], np.float64)
+        if huge:  # For these float32 is 1.5 times as fast, which repays a branch.
+            quick = total(huge, np.float32)
+            squares += lax.cond(jnp.isinf(quick), lambda: total(huge, np.float64), lambda: quick)
+        return lax.convert_element_type(lax.sqrt(squares), np.float32)
 
 
 @norm_in_float64.defjvp

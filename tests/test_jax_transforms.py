@@ -76,7 +76,7 @@ def test_meta_gradient_through_adam_on_a_relu_network_equals_finite_differences(
     np.testing.assert_allclose(jax.grad(final_loss)(point), differences, rtol=1e-5, atol=1e-8)
 
 
-@pytest.mark.parametrize("size", [3, 20_000])
+@pytest.mark.parametrize("size", [3, 20_000, 300_000])
 def test_global_norm_has_a_zero_gradient_at_zero(size):
     np.testing.assert_array_equal(jax.grad(gradtx.global_norm)(jnp.zeros(size)), 0)
     np.testing.assert_allclose(jax.grad(gradtx.global_norm)(jnp.ones(size)), size**-0.5, rtol=1e-5)

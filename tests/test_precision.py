@@ -111,7 +111,7 @@ def test_bfloat16_weights_follow_the_float32_run(entry):
     chex.assert_trees_all_close(state.exact, wide, atol=3e-4)
 
 
-@pytest.mark.parametrize("length", [2, 40_000])
+@pytest.mark.parametrize("length", [2, 40_000, 300_000])
 @pytest.mark.parametrize(
     ("dtype", "size"),
     [("float16", 100), ("bfloat16", 2.0**100), ("float32", 1e30), ("float64", 1e200)],

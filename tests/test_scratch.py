@@ -54,8 +54,12 @@ def test_scratch_is_a_small_share_of_the_params(tx, share):
     assert scratch_share(tx, layers()) < share
 
 
-def test_compensation_needs_no_scratch():
-    assert scratch_share(CLIPPED, layers(dtype=jnp.bfloat16)) < 0.01
+PACKED = gradtx.inject_hyperparams(gradtx.adamw)(1e-3, storage="bfloat16")
+
+
+@pytest.mark.parametrize("tx", [CLIPPED, gradtx.skip_nonfinite(PACKED)])
+def test_compensation_needs_no_scratch(tx):
+    assert scratch_share(tx, layers(dtype=jnp.bfloat16)) < 0.01
 
 
 @pytest.mark.parametrize("name", ["clip + adamw", "adafactor", "lamb", "clip + prodigy"])

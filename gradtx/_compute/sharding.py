@@ -21,7 +21,7 @@ def mesh_of(x: Any) -> Any:
 
 def computable(x: Any) -> Any:
     """`x` in device memory and without `reduced` or `unreduced` axes, as arithmetic needs it."""
-    if not isinstance(x, jax.Array):
+    if not (is_traced(x) or isinstance(getattr(x, "sharding", None), NamedSharding)):
         return x
     typed = jax.typeof(x)
     if typed.memory_space is jax.memory.Space.Host and is_traced(x):

@@ -40,7 +40,7 @@ class Decay:
 
     def average(self, old: Any, value: Any) -> Array:
         """The average `old`, moved on by `value`."""
-        plain = self.keep * old + self.rate * value
+        plain = self.rate * value + self.keep * old  # In this order, leaves share their kernels.
         if not self.dithered:
             return plain
         slow = add_dithered(old, self.rate * (value - old), self.count)

@@ -83,7 +83,7 @@ def update(
                 updates[i] = _no_update(param, gradients[i])
             elif params is not None and updates[i].shape != param.shape:
                 check_fit(f"the gradient for {leaves.paths[i]!r}", param, updates[i])
-            if isinstance(given := unbox(leaves.raw[i]), jax.Array) and given is not param:
+            if (given := unbox(leaves.raw[i])) is not param and isinstance(given, jax.Array):
                 is_reduced = spec_of(given).reduced
                 updates[i] = sharded_like(updates[i], given) if is_reduced else updates[i]
     return leaves.tree(updates, boxed=True), state
@@ -99,7 +99,8 @@ def _gradients(plan: Plan, grads: Tree, params: Tree) -> list[Any]:
             "optax.lookahead takes gradients for half of its params, so it cannot be a stage. "
             "Put it outermost: optax.lookahead(gradtx.chain(...), ...)."
         )
-    return plan.leaves.match(grads, "gradient", plan.meeting(lambda s: s.form == "foreign"))
+    per_example = plan.meeting(lambda stages: any(stage.form == "foreign" for stage in stages))
+    return plan.leaves.match(grads, "gradient", per_example)
 
 
 def _no_update(param: Any, gradient: Any) -> Array | None:

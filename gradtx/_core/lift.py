@@ -75,8 +75,8 @@ def lift(
         extra_args: Keyword arguments of `update` to pass on as settings. Of a tree like the
             params, the rule gets its entry, and `prepare` nothing.
         stage_name: The stage's key in checkpoints, if not the rule's name.
-        **settings: Floats, scalar arrays, schedules and `Decay`s reach the rule as scalars of the leaf's
-            precision. Anything else must be hashable and arrives as it is.
+        **settings: Floats, scalar arrays, schedules and `Decay`s reach the rule as scalars of the
+            leaf's precision. Anything else must be hashable and arrives as it is.
 
     Example:
         >>> def signum(leaf, state, decay):
@@ -113,6 +113,7 @@ def lift_tree(
     state: Mapping[str, Slot] | None = None,
     scalars: Mapping[str, Any] | None = None,
     squares_gradient: bool = False,
+    bounds_result: bool = False,
     every_step: bool = False,
     extra_args: Sequence[str] = (),
     stage_name: str | None = None,
@@ -126,6 +127,7 @@ def lift_tree(
         kind: What the function itself is, as in `declare`. An inner chain speaks for itself.
         inner: A transformation that runs next. It keeps its own count, which a gate stops.
         build_inner: In place of `inner`, a function from the settings to it.
+        bounds_result: Whether no square of what it hands on can overflow, as after clipping.
         state: Per-leaf state for `Signals.visit`. `lift` describes it and the other arguments.
 
     Example:
@@ -134,7 +136,9 @@ def lift_tree(
         >>> tx = gradtx.lift_tree(skip_large, kind="gradient", inner=gradtx.adam(1e-3), limit=10.0)
     """
     with blame(name := stage_name or function.__name__.strip("_<>")):
-        definition = Definition(function, every_step=every_step, squares=squares_gradient)
+        definition = Definition(
+            function, every_step=every_step, squares=squares_gradient, bounds_result=bounds_result
+        )
         stages = None if inner is None else stages_of(inner)
         stage = Stage(name, "tree", kind, definition, inner=stages, build_inner=build_inner)
         stage = _completed(stage, state, scalars, extra_args, settings)

@@ -1,7 +1,7 @@
 """Which stages each leaf takes."""
 
 import collections
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from gradtx._core import kinds
@@ -13,6 +13,15 @@ from gradtx._precision.rounding import is_narrow
 from gradtx._routing.axes import MatrixAxes
 from gradtx._routing.layers import UNSETTLED
 from gradtx._routing.routing import unsettled
+
+
+def _may_overflow(stages: list[Stage]) -> bool:
+    """Whether a stage squares the gradient, and that does not come straight from a clip."""
+    definitions = [stage.definition for stage in stages]
+    if not any(definition.squares for definition in definitions):
+        return False
+    first = next(k for k, x in enumerate(definitions) if x.squares or x.momentum)
+    return not (first and definitions[first - 1].bounds_result)
 
 
 class Plan:
@@ -29,12 +38,12 @@ class Plan:
         answers = [kinds.ends_in_step(own) for own, _ in self.groups]
         self.ends_in_step = any(answers) or (None if None in answers else False)
         """Whether the result is added to the weights. `None` if that is not declared."""
-        self.squared = self.meeting(lambda stage: stage.definition.squares)
-        """The leaves whose gradient some stage squares."""
+        self.squared = self.meeting(_may_overflow)
+        """The leaves whose gradient must be cut off, because some stage squares it."""
 
-    def meeting(self, test: Any) -> set[int]:
-        """The trained leaves that take a stage which passes `test`."""
-        return {i for own, members in self.groups if any(map(test, own)) for i in members}
+    def meeting(self, test: Callable[[list[Stage]], bool]) -> set[int]:
+        """The trained leaves whose stages pass `test`."""
+        return {i for own, members in self.groups if test(own) for i in members}
 
     def members(self, stage: Stage) -> frozenset[int]:
         """The trained leaves in all of the selections of `stage`."""

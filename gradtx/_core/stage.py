@@ -29,6 +29,7 @@ class Definition(NamedTuple):
     elementwise: bool = False
     every_step: bool = False
     squares: bool = False
+    bounds_result: bool = False
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

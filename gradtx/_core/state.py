@@ -80,7 +80,8 @@ def stored_moment(moment: Moment, param: Array, box: Any, storage: str, value: A
     """`value`, or zeros for `None`, as it is stored for a `param` that came in `box`."""
     layout = format_for(param, storage, moment.squares)
     first = zeros_like(param, layout.dtype)
-    first = first if value is None else first + jnp.asarray(value, first.dtype)
+    is_zero = value is None or (isinstance(value, float) and not value)
+    first = first if is_zero else first + jnp.asarray(value, first.dtype)
     return boxed(box, _pack(layout, first) if layout.packed else first)
 
 

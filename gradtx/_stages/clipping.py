@@ -73,5 +73,6 @@ def clip_by_global_norm(max_norm: Limit, *, axis_name: AxisName = None) -> Trans
         Array([0.6, 0.8], dtype=float16)
     """
     settings: dict[str, Any] = {"max_norm": max_norm, "axis_name": axis_name}
+    settings["bounds_result"] = isinstance(max_norm, float) and max_norm < 1e18
     scalars = {"last_norm": np.float32(0)}
     return lift_tree(_clip_by_global_norm, kind="gradient", scalars=scalars, **settings)

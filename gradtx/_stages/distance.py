@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx import _cpu
-from gradtx._compute.arithmetic import divide, sqrt
+from gradtx._compute.arithmetic import by_parts, divide, sqrt
 from gradtx._core.decay import Decay
 from gradtx._core.leaf import Leaf
 from gradtx._core.lift import lift_tree
@@ -21,9 +21,11 @@ from gradtx._stages.scaling import add_decayed_weights, scale
 
 def _evidence(leaf: Leaf, state: State, decay: Array, gain: Array) -> list[Array]:
     """How far the gradient points back to the origin, and the L1 norm of the summed gradients."""
-    state.total = decay * state.total + gain * leaf.direction
+    total, top = decay * state.total + gain * leaf.direction, jnp.finfo(gain.dtype).max
+    state.total = by_parts(lambda x: jnp.where(jnp.isinf(x), jnp.sign(x) * top, x), total)
     along = jnp.real(jnp.conj(leaf.direction) * (state.origin - leaf.exact_param))
-    return _cpu.sums((along, jnp.abs(state.total)))
+    is_in_memory = leaf.direction is leaf._input.signal.direction and leaf._input.exact is None
+    return _cpu.sums((along, jnp.abs(state.total)), 1 if is_in_memory else 16)
 
 
 def _prodigy(
@@ -46,7 +48,8 @@ def _prodigy(
     gain = growth * (distance if safeguard_warmup else size * rate)
     signals, sums = signals.visit(_evidence, decay=b3, gain=gain)
     along, spread = sums or (0.0, jnp.zeros_like(distance))
-    state.numerator = b3 * state.numerator + growth * size * rate * along
+    numerator = b3 * state.numerator + growth * size * rate * along
+    state.numerator = jnp.where(jnp.isfinite(numerator), numerator, state.numerator)
     state.distance = jnp.maximum(distance, coefficient * divide(state.numerator, spread))
     inner = _adamw(b1.keep, b2.keep, lambda _: state.distance * eps, weight_decay, *adamw)
     return signals.scaled(distance).with_inner(chain(inner, scale(lambda _: size)))
@@ -75,7 +78,6 @@ def scale_by_distance(
         inner=_adamw(b1, b2, 0, weight_decay, mask, storage),
         state={"total": Moment(), "origin": Moment(initial="param")},
         scalars={"numerator": 0.0, "distance": _first_distance},
-        squares_gradient=True,
         b1=Decay(b1, bias_correction=True),
         b2=Decay(b2, bias_correction=True),
         weight_decay=weight_decay,
