@@ -24,7 +24,7 @@ def test_a_new_rate_without_jit_does_not_trace_again():
     traces = []
 
     def spy(leaf, state):
-        traces.append(leaf)
+        traces.append(leaf.direction.shape)
         return leaf.direction
 
     for rate in (0.1, 0.2, 0.3):

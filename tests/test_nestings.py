@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from hypothesis import HealthCheck, event, given, seed, settings
+from hypothesis import HealthCheck, Phase, event, given, seed, settings
 from hypothesis import strategies as st
 
 import gradtx
@@ -137,6 +137,7 @@ def test_a_nesting_follows_the_reference_concrete_or_traced_with_or_without_jit(
     @settings(
         max_examples=int(os.environ.get("NESTINGS", "24")) // SHARES,
         derandomize=False,
+        phases=[Phase.generate, *[Phase.shrink] * ("NESTINGS" in os.environ)],
         suppress_health_check=list(HealthCheck),
     )
     @given(st.integers(1, 3).flatmap(optimizers), problems())

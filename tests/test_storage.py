@@ -166,7 +166,8 @@ def test_a_meta_gradient_through_packed_state_is_refused_rather_than_zero():
             gradtx.ewa(decay, storage="int8"), jnp.ones(SHAPE), jnp.ones(SHAPE)
         ).sum()
 
-    with pytest.raises(ValueError, match="Pass storage='float32'"):
+    # The leak check takes the traceback of an error for a leak.
+    with jax.check_tracer_leaks(False), pytest.raises(ValueError, match="Pass storage='float32'"):
         jax.grad(moved)(0.5)
 
 

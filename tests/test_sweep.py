@@ -31,7 +31,10 @@ def test_equals_optax_over_100_steps(x64, entry, settings):
     ours = run(entry.make(rate, **settings), params, series)[2]
     with jax.numpy_dtype_promotion("standard"):
         theirs = run(entry.oracle(rate, **settings), params, series)[2]
-    chex.assert_trees_all_close(ours, theirs, rtol=1e-8, atol=1e-12)
+    # On a loss with no minimum, an eager Prodigy runs away until Optax's overflows.
+    bounded = np.flatnonzero(abs(theirs["gain"]) < 1e30)
+    assert len(bounded) > 30
+    chex.assert_trees_all_close(at(ours, bounded), at(theirs, bounded), rtol=1e-8, atol=1e-12)
 
 
 @pytest.mark.parametrize(

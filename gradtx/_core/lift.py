@@ -183,9 +183,16 @@ def _outlined(stage: Stage) -> Stage:
     outline: list[Stage] = []
 
     def untraced(inner: Stage) -> Stage:
-        settings = jax.tree.map(lambda x: None if is_traced(x) else x, inner.traced_settings)
-        nested = inner.inner and tuple(map(untraced, inner.inner))
-        return dataclasses.replace(inner, traced_settings=settings, pair=None, inner=nested)
+        values = inner.traced_settings, inner.definition, inner.random_seed
+        settings, definition, seed = jax.tree.map(lambda x: "traced" if is_traced(x) else x, values)
+        return dataclasses.replace(
+            inner,
+            traced_settings=settings,
+            definition=definition,
+            random_seed=seed,
+            pair=None,
+            inner=inner.inner and tuple(map(untraced, inner.inner)),
+        )
 
     def build(number: Any) -> None:
         assert stage.build_inner

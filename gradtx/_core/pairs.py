@@ -32,7 +32,7 @@ class Chain:
         return (self.stages, self.is_series) == (other.stages, other.is_series)
 
     def _is_traced(self) -> bool:
-        values = [(stage.traced_settings, stage.random_seed) for stage in walk(self.stages)]
+        values = [(s.traced_settings, s.definition, s.random_seed) for s in walk(self.stages)]
         return any(map(is_traced, jax.tree.leaves(values)))
 
 

@@ -39,10 +39,9 @@ def _summary(stage: Stage, plan: Plan, leaf: int) -> str:
 
 
 def _decays(stages: list[Stage]) -> str:
-    values = [s.traced_settings.get("weight_decay", 0.0) for s in stages if not s.inner]
-    return (
-        ", ".join(str(x) if isinstance(x, float) else "schedule" for x in values if x != 0) or "-"
-    )
+    values = [stage.traced_settings.get("weight_decay") for stage in stages if not stage.inner]
+    shown = [str(x) if isinstance(x, float) else "schedule" for x in values if x is not None]
+    return ", ".join(shown) or "-"
 
 
 def _print_table(rows: list[list[str]], file: TextIO | None) -> None:
