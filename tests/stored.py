@@ -6,6 +6,7 @@
 from pathlib import Path
 
 import jax.numpy as jnp
+import optax
 from flax import serialization
 
 import gradtx
@@ -23,9 +24,16 @@ def wrapped():
     return gradtx.skip_nonfinite(gradtx.skip_spikes(gradtx.accumulate(inner, 2)))
 
 
+def with_optax():
+    rules = {"a": gradtx.adam(0.1), "b": optax.set_to_zero()}
+    split = gradtx.partition(rules, {"*/kernel": "a", "*": "b"})
+    return gradtx.accumulate(gradtx.chain(optax.trace(0.5), split), 5)
+
+
 CASES = {
     **{name: (entry.with_moments(), SQUARE, jnp.float32) for name, entry in OPTIMIZERS.items()},
     "wrappers": (wrapped(), SQUARE, jnp.bfloat16),
+    "with_optax": (with_optax(), SQUARE, jnp.bfloat16),
     "centered": (gradtx.rmsprop(0.01, centered=True), SQUARE, jnp.float32),
     "factored": (gradtx.adafactor(0.1, 2), SQUARE, jnp.float32),
     "int8": (gradtx.adamw(0.1, storage="int8"), LARGE, jnp.bfloat16),

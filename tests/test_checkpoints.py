@@ -138,3 +138,19 @@ def test_a_restored_state_can_be_read():
 
 def test_a_pickled_state_finds_its_class_where_format_1_names_it():
     assert pickle.loads(b"cgradtx._core.stage\nChainState\n.") is gradtx.ChainState
+
+
+def test_a_checkpoint_without_exact_weights_resumes_by_the_step_in_the_changelog():
+    def descend(leaf, state):
+        state.mu = 0.5 * state.mu + leaf.direction
+        return -1e-3 * state.mu
+
+    old, tx = (
+        gradtx.lift(descend, kind=kind, state={"mu": gradtx.Moment()})
+        for kind in ("gradient", "step")
+    )
+    params = {"w": jnp.ones(2, jnp.bfloat16)}
+    saved = old.update(params, old.init(params), params)[1]
+    state = through_msgpack(saved, tx.init(params)._replace(exact=None), None)
+    state = state._replace(exact=tx.init(params).exact)
+    np.testing.assert_allclose(tx.update(params, state, params)[1].exact["w"], 0.9985)

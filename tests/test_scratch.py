@@ -30,6 +30,7 @@ SHARES = {
     "skip_spikes": (gradtx.skip_spikes(gradtx.adamw(1)), 0.01),
     "average_params": (gradtx.average_params(gradtx.adamw(1)), 0.01),
     "adabelief": (gradtx.adabelief(1), 0.01),
+    "adagrad": (gradtx.adagrad(1), 0.01),
     "lars": (gradtx.lars(1, 0.1), 0.15),
     "lion": (gradtx.lion(0.1), 0.01),
     "adadelta": (gradtx.adadelta(), 0.01),

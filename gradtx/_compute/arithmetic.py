@@ -48,6 +48,12 @@ def bounded(x: Array) -> Array:
     return by_parts(lambda part: lax.clamp(-top, part, top), x)
 
 
+def saturated(x: Array) -> Array:
+    """`x`, with the largest finite value wherever it has overflowed."""
+    top = jnp.finfo(x.dtype).max
+    return by_parts(lambda part: jnp.where(jnp.isinf(part), jnp.sign(part) * top, part), x)
+
+
 @jax.jit(inline=True)
 def tick(count: Array, gate: Any = None) -> Array:
     """`count` plus one, unless `gate` is false or the count would overflow."""

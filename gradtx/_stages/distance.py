@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx import _cpu
-from gradtx._compute.arithmetic import by_parts, divide, sqrt
+from gradtx._compute.arithmetic import divide, saturated, sqrt
 from gradtx._core.decay import Decay
 from gradtx._core.leaf import Leaf
 from gradtx._core.lift import lift_tree
@@ -21,8 +21,7 @@ from gradtx._stages.scaling import add_decayed_weights, scale
 
 def _evidence(leaf: Leaf, state: State, decay: Array, gain: Array) -> list[Array]:
     """How far the gradient points back to the origin, and the L1 norm of the summed gradients."""
-    total, top = decay * state.total + gain * leaf.direction, jnp.finfo(gain.dtype).max
-    state.total = by_parts(lambda x: jnp.where(jnp.isinf(x), jnp.sign(x) * top, x), total)
+    state.total = saturated(decay * state.total + gain * leaf.direction)
     along = jnp.real(jnp.conj(leaf.direction) * (state.origin - leaf.exact_param))
     is_in_memory = leaf.direction is leaf._input.signal.direction and leaf._input.exact is None
     return _cpu.sums((along, jnp.abs(state.total)), 1 if is_in_memory else 16)

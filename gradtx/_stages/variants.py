@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx._compute.arithmetic import divide, sqrt, square
+from gradtx._compute.arithmetic import divide, saturated, sqrt, square
 from gradtx._core.decay import Decay
 from gradtx._core.leaf import Leaf
 from gradtx._core.lift import lift
@@ -91,7 +91,7 @@ def scale_by_belief(b2: Any, eps: Any, eps_root: Any, storage: Storage) -> Trans
 
 
 def _scale_by_total(leaf: Leaf, state: State, initial: Array, eps: Array) -> Array:
-    state.nu = jnp.minimum(state.nu + square(leaf.gradient), jnp.finfo(eps.dtype).max / 4)
+    state.nu = saturated(state.nu + square(leaf.gradient))
     return divide(leaf.direction, sqrt(state.nu + eps))
 
 
