@@ -178,25 +178,14 @@ def apply_rules(
         return apply_rules(rules[span], shared[span], rest, replay=states)[0].direction
 
     for k, (rule, own) in enumerate(zip(rules, shared, strict=True)):
-        definition, direction, live = rule.definition, signal.direction, signal.live
-        if definition.every_step and live is not None and k:
-            direction = jnp.where(live, direction, 0)
-        if own.gate is not None and (
-            not k or shared[k - 1].gate is None
-        ):  # Or a NaN would reach meta-gradients.
-            direction = jnp.where(own.gate, direction, 0)
-        gradient, alarm = signal.gradient, None
-        if gradient is None and rule.bounds_gradient:
-            # An infinite gradient must not pass for a large one, so NaN marks its entry.
-            gradient, alarm = bounded(direction), 0 * direction
-            direction, alarm = (
-                (gradient + alarm, None) if definition.momentum else (gradient, alarm)
-            )
+        definition, live = rule.definition, signal.live
+        new_gate = own.gate if k == 0 or shared[k - 1].gate is None else None
+        direction, gradient, alarm = _entering(rule, signal, new_gate)
         gate = own.gate if definition.every_step else both(own.gate, live)
         state = _open(rule, item.stored[k], direction, own.step, gate, replay and replay[k])
         leaf = Leaf(
             direction,
-            direction if gradient is None else gradient,
+            gradient,
             direction if signal.momentum is None else signal.momentum,
             own.step,
             True if live is None else live,
@@ -208,10 +197,9 @@ def apply_rules(
             idle_axes,
         )
         settings = jax.tree.map(lambda x: _in_precision(x, dtype), own.settings | item.extra[k])
+        settings |= dict(definition.static_settings)
         with _promotion(dtype):
-            result = definition.function(
-                leaf, state, **settings, **dict(definition.static_settings)
-            )
+            result = definition.function(leaf, state, **settings)
         written.append(state._stored)
         if rule.reduces:
             jax.tree.map(require_whole, result)
@@ -226,6 +214,22 @@ def apply_rules(
         if not definition.elementwise:
             start, origin = k + 1, signal
     return signal, written
+
+
+def _entering(rule: Rule, signal: Signal, gate: Array | None) -> tuple[Array, Array, Array | None]:
+    """The direction and the gradient that a rule is shown, and what to add to its result.
+
+    Behind a shut gate it is shown zeros, so that no NaN reaches a meta-gradient. A gradient is cut
+    off where its square would overflow, but an infinite one must not pass for that: it gives NaN.
+    """
+    gate = both(gate, signal.live) if rule.definition.every_step else gate
+    direction = signal.direction if gate is None else jnp.where(gate, signal.direction, 0)
+    if signal.gradient is not None or not rule.bounds_gradient:
+        return direction, direction if signal.gradient is None else signal.gradient, None
+    gradient, alarm = bounded(direction), 0 * direction
+    if rule.definition.momentum:  # Its result does not read the gradient, and must stay so.
+        return gradient + alarm, gradient, None
+    return gradient, gradient, alarm
 
 
 def _open(rule: Rule, stored: Any, like: Array, count: Array, gate: Any, replay: Any) -> State:
