@@ -63,15 +63,15 @@ def check_orders(stages: Sequence[Stage]) -> None:
         check_order([stages[k] for k in sorted(k for found in around for k in found)])
 
 
-def with_derived_kinds(stages: Sequence[Stage], paths: Iterable[Sequence[int]]) -> list[Stage]:
+def with_derived_kinds(stages: Sequence[Stage], taken: Iterable[Sequence[int]]) -> list[Stage]:
     """Declares what the chain shows: whatever feeds a learning rate gives it a gradient.
 
-    Each of `paths` lists the positions of the stages that some leaf takes.
+    Each of `taken` lists the positions of the stages that some leaf takes.
     """
     derived = list(stages)
-    for path in paths:
-        rate = next((k for k in path if stages[k].kind == "step"), -1)
-        for k in path:
+    for positions in taken:
+        rate = next((k for k in positions if stages[k].kind == "step"), -1)
+        for k in positions:
             if k < rate and stages[k].kind in UNSURE:
                 derived[k] = dataclasses.replace(stages[k], kind="gradient")
     return derived

@@ -87,27 +87,32 @@ class Plan:
         return leaves
 
     def _group(self, stages: list[Stage]) -> list[tuple[list[Stage], list[int]]]:
-        paths = {tuple(range(len(stages))): self.leaves.floats} if self._floats else {}
-        if any(stage.selections for stage in stages):
-            taken: dict[int, list[int]] = {i: [] for i in self.leaves.floats}
-            for position, stage in enumerate(stages):
-                for i in self._select(self._floats, stage.selections):
-                    taken[i].append(position)
-            paths = collections.defaultdict(list)
-            for i, positions in taken.items():
-                paths[tuple(positions)].append(i)
-        paths = {p: xs for p, xs in paths.items() if all(stages[k].form != "freeze" for k in p)}
-        stages = kinds.with_derived_kinds(stages, paths)
+        taking = self._by_positions(stages)
+        stages = kinds.with_derived_kinds(stages, taking)
         masked = [stage for stage in stages if any(s.is_mask for s in stage.selections)]
         may_step = kinds.ends_in_step(stages) is not False
         groups = []
-        for path, members in paths.items():
-            own, name = [stages[k] for k in path], self.leaves.paths[members[0]]
-            kinds.check_order(own, f" for {name!r}" if len(paths) > 1 else "", is_whole=True)
+        for positions, members in taking.items():
+            own, path = [stages[k] for k in positions], self.leaves.paths[members[0]]
+            kinds.check_order(own, f" for {path!r}" if len(taking) > 1 else "", is_whole=True)
             zeroed = may_step and kinds.ends_in_zero(own)
-            if not (zeroed or kinds.stays_put(own, self._missed(masked, members[0]), name)):
+            if not (zeroed or kinds.stays_put(own, self._missed(masked, members[0]), path)):
                 groups.append((own, members))
         return groups
+
+    def _by_positions(self, stages: list[Stage]) -> dict[tuple[int, ...], list[int]]:
+        """The leaves that `freeze` spares, by the positions of the stages that they take."""
+        if not any(stage.selections or stage.form == "freeze" for stage in stages):
+            return {tuple(range(len(stages))): self.leaves.floats} if self._floats else {}
+        taken: dict[int, list[int]] = {i: [] for i in self.leaves.floats}
+        for position, stage in enumerate(stages):
+            for i in self._select(self._floats, stage.selections):
+                taken[i].append(position)
+        taking = collections.defaultdict(list)
+        for i, positions in taken.items():
+            if all(stages[k].form != "freeze" for k in positions):
+                taking[tuple(positions)].append(i)
+        return taking
 
     def _missed(self, stages: list[Stage], leaf: int) -> list[list[Stage]]:
         """The stages behind each `masked` that leaves out `leaf`, if no label does so first."""
