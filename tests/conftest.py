@@ -26,7 +26,7 @@ util.config = types.SimpleNamespace(**vars(util.config) | UNCHECKED)
 OPTIMISED = {"test_compute", "test_precision", "test_rules", "test_scratch", "test_storage"}
 QUICK = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 # These see all devices, and so plain JAX. The rest run as on a machine with one CPU device.
-PLAIN = {"test_sharding", "test_checkpoints"}
+PLAIN = {"test_sharding", "test_shard_map", "test_checkpoints"}
 IS_ONE_CPU, OPTIONS = _cpu.is_one_cpu, compiler.get_compile_options
 
 
