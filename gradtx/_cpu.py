@@ -34,7 +34,7 @@ def applies(*trees: Any) -> bool:
 
 def recomputed(value: Array, compute: Callable[[Any], Array], inputs: Any) -> Array:
     """`value`, which `compute(inputs)` also gives. XLA writes out a costly value that it reads
-    twice, and computing it again is quicker: LAMB's step gains 2× and loses its scratch."""
+    twice, and computing it again saves that buffer, as in LAMB and Adafactor."""
     return compute(lax.optimization_barrier(inputs)) if applies(value) else value
 
 
@@ -50,8 +50,9 @@ def open_gate(like: Array, count: Array) -> Array | None:
 
 def largest(x: Array, least: Any, axes: Sequence[int]) -> Array:
     """A maximum. XLA would hand a plain one to a library, and write out its operand first."""
-    disguised = applies(x) and (lambda a, b: lax.select(a > b, a, b))
-    return lax.reduce(x, least, disguised or lax.max, axes)
+    if not applies(x):
+        return lax.reduce(x, least, lax.max, axes)
+    return lax.reduce(x, least, lambda a, b: lax.select(a > b, a, b), axes)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -86,7 +87,7 @@ def _folded(arrays: tuple[Array, ...], axis: int, best: int) -> tuple[Array, ...
 
 
 def sum_along(x: Array, axis: int) -> Array:
-    """A plain sum would first write out `x`, which halves Adafactor's speed."""
+    """A plain sum would first write out `x`. This one's scratch is a sixteenth of that."""
     return (_folded((x,), axis, 16)[0] if x.size >= _LIBRARY_SUM and applies(x) else x).sum(axis)
 
 
@@ -116,7 +117,7 @@ def _sum_of_squares(x: Array, dtype: Any) -> Array:
 @jax.custom_jvp
 def norm_in_float64(arrays: tuple[Array, ...]) -> Array:
     """The joint norm as a float32. float64 saves a second sum for when the first overflows, and
-    small leaves share one: a third fewer kernels to compile."""
+    small leaves share one, which leaves fewer kernels to compile."""
     parts = [p for x in arrays for p in ((x.real, x.imag) if jnp.iscomplexobj(x) else (x,))]
     small = [x.ravel().astype(np.float32) for x in parts if x.size < _LIBRARY_SUM]
     medium = [x for x in parts if _LIBRARY_SUM <= x.size < _HUGE]

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from gradtx._precision.rounding import real_dtype
+
 
 def square(x: Array) -> Array:
     """|x|², for real or complex `x`."""
@@ -44,7 +46,7 @@ def by_parts(function: Callable[[Array], Array], x: Array) -> Array:
 def bounded(x: Array) -> Array:
     """`x`, cut off where its square would overflow."""
     limit = 2.0 ** (jnp.finfo(x.dtype).maxexp // 2 - 2 - jnp.iscomplexobj(x))
-    top = np.array(limit, jnp.finfo(x.dtype).dtype)
+    top = np.array(limit, real_dtype(x.dtype))
     return by_parts(lambda part: lax.clamp(-top, part, top), x)
 
 

@@ -16,9 +16,11 @@ from gradtx._inputs.checks import InputError
 
 
 def init_chain(plan: Plan, stages: Sequence[Stage]) -> ChainState:
-    # Stages without state take part too, so that they can refuse these params now.
-    states = {key: _init_stage(plan, stage, key) for key, stage in keyed(stages).items()}
-    kept = {key: states[key] for key, stage in keyed(stages).items() if stage.has_state}
+    kept = {}
+    for key, stage in keyed(stages).items():
+        state = _init_stage(plan, stage, key)  # Even without state, it may refuse these params.
+        if stage.has_state:
+            kept[key] = state
     return ChainState(jnp.zeros((), jnp.int32), kept)
 
 

@@ -12,12 +12,12 @@ from gradtx._core.lift import lift
 from gradtx._core.state import Moment, State
 from gradtx._core.transformation import transformation
 from gradtx._inputs.checks import Fraction
-from gradtx._precision.rounding import add_dithered, cast
+from gradtx._precision.rounding import add_dithered
 
 
 def _average_params(leaf: Leaf, state: State, share: Array) -> Array:
     # The corrected average is what is kept, so weights that stand still are averaged exactly.
-    change = cast(share, leaf.param.dtype) * (leaf.param - state.average)
+    change = share * (leaf.param - state.average)
     state.average = add_dithered(state.average, change, leaf.count)
     return _cpu.after(state.average, leaf.direction, leaf.count)
 
